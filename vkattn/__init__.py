@@ -1,0 +1,1 @@
+"""Attention for any Vulkan GPU."""

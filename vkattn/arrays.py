@@ -1,0 +1,141 @@
+"""Takes NumPy arrays, CPU PyTorch tensors and `Tensor`s in, and gives the same kind back."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vkattn.dtypes import BFLOAT16, INT32, DType, HostArray, device_dtype
+from vkattn.errors import InvalidArgumentError
+from vkattn.runtime.device import Device, default_device
+from vkattn.tensor import Shape, Tensor
+
+Array = Tensor | HostArray
+# What users pass and get. PyTorch's type cannot be named without importing it.
+ArrayLike = Any
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_array(value: ArrayLike, name: str) -> Array:
+    """`value` as a `Tensor` or a NumPy array, with no copy."""
+    if isinstance(value, Tensor):
+        return value
+    try:
+        array = _from_torch(value, name) if is_torch(value) else np.asarray(value)
+    except InvalidArgumentError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{name} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16 or array.dtype.itemsize > 8:
+        what = array.dtype if isinstance(value, np.ndarray) else type(value).__name__
+        raise InvalidArgumentError(f"{name} is {what}; pass a NumPy array, PyTorch tensor or Tensor of real numbers")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_torch(value: Any, name: str) -> HostArray:
+    torch = sys.modules["torch"]
+    if value.device.type != "cpu":
+        raise InvalidArgumentError(f"{name} is on {value.device}; move it with .cpu()")
+    value = value.detach()
+    array: HostArray = value.view(torch.int16).numpy().view(BFLOAT16) if value.dtype == torch.bfloat16 else value.numpy()
+    return array
+
+
+def _to_torch(array: HostArray) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def common_device(device: Device | None, arrays: Mapping[str, object]) -> Device:
+    """The one device of the `Tensor`s among `arrays`, which must be `device` if that is given."""
+    if device is not None and not isinstance(device, Device):
+        raise InvalidArgumentError(f"device is {device!r}; pass a vkattn.Device, such as vkattn.Device(0)")
+    owner = "device"
+    for name, array in arrays.items():
+        if isinstance(array, Tensor):
+            if device is None:
+                device, owner = array.device, name
+            elif array.device is not device:
+                raise InvalidArgumentError(f"{name} is on another Device than {owner}; move it with vkattn.to_device")
+    return device or default_device()
+
+
+def to_device(array: ArrayLike, device: Device | None = None) -> Tensor:
+    """Copy an array to a device. float64 becomes float32, and 64-bit integers become int32."""
+    source = as_array(array, "array")
+    if isinstance(source, Tensor):
+        if device is None or device is source.device:
+            return source
+        source = source.numpy()
+    return upload(source, common_device(device, {}), "array")
+
+
+def upload(array: HostArray, device: Device, name: str) -> Tensor:
+    """A dense copy of `array` on the device."""
+    dtype = device_dtype(array.dtype)
+    tensor = Tensor.empty(device, array.shape, dtype)
+    if dtype == INT32 and array.dtype != INT32 and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise InvalidArgumentError(f"{name} holds integers that do not fit in 32 bits")
+    device.upload(tensor.buffer, 0, array, dtype)
+    return tensor
+
+
+def resident(array: Array, device: Device, name: str, *, dense_rows: bool = True) -> Tensor:
+    """`array` on the device. Broadcast axes of a host array stay unexpanded: the last only if not `dense_rows`."""
+    if isinstance(array, Tensor):
+        return array
+    last = array.ndim - 1 if dense_rows else None
+    keep = [slice(0, 1) if stride == 0 and axis != last else slice(None) for axis, stride in enumerate(array.strides)]
+    tensor = upload(array[(*keep, ...)], device, name)
+    return tensor if tensor.shape == array.shape else tensor.broadcast_to(array.shape)
+
+
+def check_out(out: ArrayLike, shape: Shape, dtype: DType, inputs: Mapping[str, object]) -> Array:
+    """Refuse an `out=` that cannot take the result, or that overlaps one of the `inputs`."""
+    if not (isinstance(out, Tensor | np.ndarray) or is_torch(out)):
+        raise InvalidArgumentError(f"out is {type(out).__name__}; pass a NumPy array, PyTorch tensor or Tensor")
+    array = as_array(out, "out")
+    if array.shape != shape or array.dtype != dtype:
+        raise InvalidArgumentError(f"out is {array.dtype} {array.shape}, but the result is {dtype} {shape}")
+    if isinstance(array, np.ndarray):
+        repeats = any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True))
+        if not array.flags.writeable or (repeats and array.size):
+            raise InvalidArgumentError("out is read-only or broadcast; pass a writable array")
+    for name, other in inputs.items():
+        if _overlap(array, other):
+            raise InvalidArgumentError(f"out overlaps {name}; pass an array of its own")
+    return array
+
+
+def _overlap(out: Array, other: object) -> bool:
+    if isinstance(out, Tensor):
+        return isinstance(other, Tensor) and other.buffer is out.buffer
+    return isinstance(other, np.ndarray) and bool(np.shares_memory(out, other))
+
+
+def refuse_host_result_in_capture(device: Device, name: str, target: object) -> None:
+    """A graph only records, so the array that decides the kind of result must be a `Tensor`."""
+    if device.capturing is not None and not isinstance(target, Tensor):
+        raise InvalidArgumentError(f"{name} is a host array, but capture() records calls on Tensors; use to_device")
+
+
+def deliver(result: Tensor, like: ArrayLike, dtype: DType | None = None, out: ArrayLike = None) -> ArrayLike:
+    """`result` as the kind of array that `like` is, in `dtype` if on the host; or copied into a host `out`."""
+    if out is not None:
+        if not isinstance(out, Tensor):
+            target = _from_torch(out, "out") if is_torch(out) else out
+            target[...] = result.numpy()
+        return out
+    if isinstance(like, Tensor):
+        return result
+    array = result.numpy()
+    if dtype is not None:
+        array = array.astype(dtype, copy=False)
+    return _to_torch(array) if is_torch(like) else array

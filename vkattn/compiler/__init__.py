@@ -1,0 +1,1 @@
+"""Builds GLSL into SPIR-V, and reads what a compiled shader needs."""

@@ -1,0 +1,47 @@
+"""A compiled shader and its interface, as reflection finds it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Scalar = bool | int | float
+ScalarType = Literal["bool", "int", "uint", "float"]
+BindingKind = Literal["buffer", "sampled_image", "storage_image", "uniform_texel_buffer", "storage_texel_buffer"]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """One slot of descriptor set 0. Views of one buffer through several types share a slot."""
+
+    name: str  # the block's array member, or the image variable; of several views, the shortest name
+    index: int
+    kind: BindingKind
+    written: bool
+
+
+@dataclass(frozen=True)
+class SpecConstant:
+    name: str
+    id: int
+    type: ScalarType
+    default: Scalar
+
+
+@dataclass(frozen=True)
+class PushConstant:
+    name: str
+    offset: int
+    type: ScalarType
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    name: str
+    code: bytes = field(repr=False)
+    bindings: tuple[Binding, ...]  # by index
+    constants: Mapping[str, SpecConstant]  # the sizes behind local_size_*_id are named local_size_x, _y and _z
+    push_constants: tuple[PushConstant, ...]  # by offset
+    features: frozenset[str]  # the names in `Capabilities.features` that it needs
+    # Both take specialization constants by name; those left out have their defaults.
+    workgroup_size: Callable[[Mapping[str, Scalar]], tuple[int, int, int]] = field(repr=False)
+    shared_bytes: Callable[[Mapping[str, Scalar]], int] = field(repr=False)

@@ -1,0 +1,14 @@
+"""One row of the table of variants."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to compile a source file. Prefer a specialization constant to another variant."""
+
+    name: str  # the kernel, then what sets this variant apart: "qk_cross_pack1to4.fp16_packed.image"
+    source: str  # relative to shaders/
+    defines: Mapping[str, str | int] = field(default_factory=dict)
+    target: str = "vulkan1.1"  # what every driver, and Kompute, accepts

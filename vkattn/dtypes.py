@@ -1,0 +1,31 @@
+"""The element types that live on a device, and the numbers that shaders know them by."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+DType = np.dtype[Any]
+HostArray = NDArray[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT64: DType = np.dtype(np.float64)
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+UINT32: DType = np.dtype(np.uint32)
+
+DEVICE_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
+HOST_FLOATS = (*DEVICE_FLOATS, FLOAT64)
+
+# The FORMAT_* constants of shaders/include/elements.glsl.
+FORMATS: dict[DType, int] = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3}
+
+
+def device_dtype(dtype: DType) -> DType:
+    """The type that a host array of `dtype` has once uploaded: 64-bit types narrow to 32 bits."""
+    if dtype.itemsize == 8 and dtype.kind in "fiu":
+        return FLOAT32 if dtype.kind == "f" else INT32
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -1,0 +1,29 @@
+"""The errors that vkattn raises. A message names the argument, what it was, and what to do."""
+
+
+class VkattnError(Exception):
+    """The base of every vkattn error."""
+
+
+class InvalidArgumentError(VkattnError, ValueError):
+    """An argument is wrong on any device."""
+
+
+class UnsupportedError(VkattnError):
+    """The call is valid, but this device, back end or kernel cannot run it."""
+
+
+class NoDeviceError(VkattnError):
+    """There is no Vulkan loader, driver or matching device."""
+
+
+class OutOfMemoryError(VkattnError):
+    """The device or the host cannot hold what the call needs."""
+
+
+class DeviceLostError(VkattnError):
+    """The driver lost the device. Its tensors are gone; open a new `Device`."""
+
+
+class ShaderCompileError(VkattnError):
+    """A shader did not compile, or no usable compiler was found."""

@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Importing vkattn imports none of them."""

@@ -1,0 +1,1 @@
+"""One typed launcher per shader."""

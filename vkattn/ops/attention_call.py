@@ -1,0 +1,31 @@
+"""An attention call once its arguments are checked and on the device. Every route takes one."""
+
+from dataclasses import dataclass
+
+from vkattn.runtime.device import Device
+from vkattn.tensor import Tensor
+
+
+@dataclass(slots=True)
+class AttentionCall:
+    """The arrays are views in "bhsd" order, of any strides but with dense rows. No size is 0."""
+
+    device: Device
+    q: Tensor  # [B,H,Lq,D]
+    k: Tensor  # [B,Hk,Lk,D], or a pool [pages,Hk,page_size,D]; a cache's may differ from q in dtype
+    v: Tensor  # [B,Hk,Lk,Dv], or a pool
+    out: Tensor  # [B,H,Lq,Dv], in q's dtype
+    scale: float
+    lse: Tensor | None = None  # fp32 [B,H,Lq]
+    mask: Tensor | None = None  # bool or float, broadcast to [B,H,Lq,Lk] by zero strides
+    bias: Tensor | None = None  # float, likewise
+    causal: bool = False
+    q_offset: int | Tensor | None = None  # int32 [B]; None puts the last query on the item's last key
+    kv_lens: Tensor | None = None  # int32 [B]
+    window: tuple[int | None, int | None] = (None, None)
+    softcap: float | None = None
+    sinks: Tensor | None = None  # fp32 [H]
+    alibi_slopes: Tensor | None = None  # fp32 [H]
+    block_table: Tensor | None = None  # int32 [B, pages per item]
+    k_scales: Tensor | None = None  # with these, k and v are a q8_0 cache's int8 codes
+    v_scales: Tensor | None = None

@@ -1,0 +1,1 @@
+"""The dispatcher interface, device capabilities and the back ends."""

@@ -1,0 +1,121 @@
+"""The interface that each back end implements.
+
+Work runs in the order given, and each dispatch sees all that came before it. A resource is freed by dropping the
+last reference to it; the back end keeps what work in flight still uses.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vkattn.compiler.module import Module, Scalar
+from vkattn.dtypes import DType, HostArray
+from vkattn.runtime.capabilities import Capabilities
+
+
+class Buffer:
+    """Device-local bytes. Their number is a multiple of 16, so that shaders can read whole vectors."""
+
+    nbytes: int
+    # Called after each read; they raise if the contents come from a replay that went wrong.
+    guards: tuple[Callable[[], None], ...] = ()
+
+
+@dataclass(frozen=True)
+class TexelFormat:
+    dtype: DType  # float32, float16, uint32, uint16 or uint8
+    channels: int  # 1 or 4
+
+
+class Image:
+    """A 3-D image. A back end without samplers keeps it in 2-D, slice z in rows z × height onwards."""
+
+    extent: tuple[int, int, int]  # width, height, depth
+    format: TexelFormat
+
+
+class BufferRange(NamedTuple):
+    buffer: Buffer
+    offset: int
+    nbytes: int
+    texels: TexelFormat | None = None  # set for a texel buffer
+
+
+Resource = BufferRange | Image
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A module with its specialization constants fixed: the key of one pipeline. Compared by identity."""
+
+    module: Module
+    constants: Mapping[str, Scalar]
+    subgroup_size: int | None = None  # full subgroups of this size
+
+
+class Dispatch(NamedTuple):
+    kernel: Kernel
+    resources: tuple[Resource | None, ...]  # one per `module.bindings`; None where the shader will not touch it
+    push: bytes
+    groups: tuple[int, int, int]
+    work: int  # estimated arithmetic operations, counted against `Limits.submission_work`
+
+
+class Recording(ABC):
+    """Dispatches prepared once, to be run many times. It keeps their resources alive."""
+
+    @abstractmethod
+    def submit(self) -> None:
+        """Run them after all earlier work, without waiting."""
+
+
+class Dispatcher(ABC):
+    """One opened device. `Device` serializes the calls."""
+
+    capabilities: Capabilities
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """A buffer of at least `nbytes`, with any contents."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
+        """Copy `data`, of any strides, to byte `offset` as `dtype` in C order. `data` is free on return."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, offset: int, out: HostArray) -> None:
+        """Wait for earlier work, and fill the contiguous `out` from byte `offset`."""
+
+    @abstractmethod
+    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image: ...
+
+    @abstractmethod
+    def write_image(self, image: Image, data: HostArray) -> None:
+        """Fill the image from [depth, height, width, channels]."""
+
+    @abstractmethod
+    def read_image(self, image: Image) -> HostArray:
+        """Wait for earlier work, and return [depth, height, width, channels]."""
+
+    @abstractmethod
+    def dispatch(self, dispatch: Dispatch) -> None:
+        """Queue a dispatch. It may be held back until `flush`."""
+
+    @abstractmethod
+    def time(self, dispatch: Dispatch) -> Callable[[], float]:
+        """As `dispatch`; the result waits for it and gives its seconds on the device."""
+
+    @abstractmethod
+    def record(self, dispatches: Sequence[Dispatch]) -> Recording: ...
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Submit what is queued, without waiting."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Submit what is queued, and wait for all of it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
