@@ -1,0 +1,47 @@
+"""Runs every file under tests/goldens, by its `meta`, in each precision, path and way of passing sizes."""
+
+import numpy as np
+import pytest
+from golden_runners import GOLDENS, Case, Trial, all_runners, golden_files
+
+RUNNERS = all_runners()
+
+
+def trials():
+    for path in golden_files():
+        name = path.relative_to(GOLDENS).with_suffix("").as_posix()
+        try:
+            modes = RUNNERS[Case(path).kernel].modes()
+        except Exception:  # The test meets the same fault, and fails for this file alone.
+            modes = [None]
+        for mode in modes:
+            yield pytest.param(path, mode, id=f"{name}-{mode}")
+
+
+@pytest.mark.parametrize(("path", "mode"), list(trials()))
+def test_golden(device, path, mode):
+    case = Case(path)
+    assert case.kernel in RUNNERS, f"no runner knows the kernel {case.kernel!r}"
+    runner = RUNNERS[case.kernel]
+    if missing := set(runner.features(mode)) - device.capabilities.features:
+        pytest.skip(f"the device lacks {', '.join(sorted(missing))}")
+    trial = Trial(device, case, mode)
+    with np.errstate(over="ignore"):  # fp32's lowest value becomes -inf as fp16
+        results = runner.run(trial)
+        for name in case.meta["outputs"]:
+            trial.compare(name, results[name], case.meta["tolerance"][runner.precisions[mode.precision]])
+    trial.check_guards()
+
+
+def test_the_golden_files_are_there():
+    assert len(golden_files()) >= 166
+
+
+@pytest.mark.parametrize("element", [-1, 3])
+def test_a_write_beside_an_output_is_noticed(device, element):
+    trial = Trial(device, Case(golden_files()[0]), None)
+    output = trial.guarded((3,), np.float32)
+    trial.check_guards()
+    device.upload(output.buffer, (output.offset + element) * 4, np.zeros(1, np.float32), output.dtype)
+    with pytest.raises(AssertionError, match="outside an array"):
+        trial.check_guards()
