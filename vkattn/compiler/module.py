@@ -6,17 +6,26 @@ from typing import Literal
 
 Scalar = bool | int | float
 ScalarType = Literal["bool", "int", "uint", "float"]
-BindingKind = Literal["buffer", "sampled_image", "storage_image", "uniform_texel_buffer", "storage_texel_buffer"]
+BindingKind = Literal[
+    "buffer",
+    "sampled_image",
+    "storage_image",
+    "uniform_texel_buffer",
+    "storage_texel_buffer",
+    "uniform_buffer",  # this and the next are only reflected, in users' shaders
+    "sampler",
+]
 
 
 @dataclass(frozen=True)
 class Binding:
-    """One slot of descriptor set 0. Views of one buffer through several types share a slot."""
+    """One slot of a descriptor set. Views of one buffer through several types share a slot."""
 
-    name: str  # the block's array member, or the image variable; of several views, the shortest name
+    name: str  # the variable, or a nameless block's array member; of several views, the shortest name
     index: int
     kind: BindingKind
     written: bool
+    set: int = 0  # another only in users' shaders
 
 
 @dataclass(frozen=True)

@@ -12,3 +12,8 @@ class Variant:
     source: str  # relative to shaders/
     defines: Mapping[str, str | int] = field(default_factory=dict)
     target: str = "vulkan1.1"  # what every driver, and Kompute, accepts
+    optimize: bool = True  # turn off where spirv-opt mishandles the shader
+
+    @property
+    def kernel(self) -> str:
+        return self.name.partition(".")[0]

@@ -1,0 +1,23 @@
+"""The `vkattn` command."""
+
+import sys
+
+import typer
+
+from vkattn.cli.compile import compile_shaders
+from vkattn.errors import VkattnError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("compile")(compile_shaders)
+
+
+@app.callback()
+def _describe() -> None:
+    """Attention for any Vulkan GPU."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="vkattn")
+    except VkattnError as error:
+        sys.exit(f"error: {error}")

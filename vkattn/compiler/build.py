@@ -1,0 +1,40 @@
+"""Takes one variant from GLSL to validated SPIR-V."""
+
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from vkattn.compiler import rewrite
+from vkattn.compiler.toolchain import Toolchain
+from vkattn.compiler.variant import Variant
+from vkattn.errors import ShaderCompileError
+
+
+def build(toolchain: Toolchain, variant: Variant, shader_dir: Path, include_dirs: Sequence[Path] = ()) -> bytes:
+    """The variant's SPIR-V: the same bytes on any machine with the same tools."""
+    try:
+        folders = [*include_dirs, shader_dir / "include"]
+        code = toolchain.compile(shader_dir / variant.source, variant.defines, folders, variant.target)
+        code = rewrite.bake(code, {})
+        if variant.optimize:
+            code = toolchain.optimize(code, variant.target)
+        code = rewrite.strip(code)
+        toolchain.validate(code, variant.target)
+    except ShaderCompileError as error:
+        raise ShaderCompileError(f"{variant.name}: {error}") from None
+    return code
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace the file in one step, so that nobody ever reads part of it."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(data)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ShaderCompileError(f"cannot write {path}: {error.strerror}") from error
