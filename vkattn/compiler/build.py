@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vkattn.compiler import rewrite
@@ -11,14 +11,23 @@ from vkattn.compiler.variant import Variant
 from vkattn.errors import ShaderCompileError
 
 
-def build(toolchain: Toolchain, variant: Variant, shader_dir: Path, include_dirs: Sequence[Path] = ()) -> bytes:
-    """The variant's SPIR-V: the same bytes on any machine with the same tools."""
+def build(
+    toolchain: Toolchain,
+    variant: Variant,
+    shader_dir: Path,
+    include_dirs: Sequence[Path] = (),
+    baked: Mapping[str, str] | None = None,
+) -> bytes:
+    """The variant's SPIR-V: the same bytes on any machine with the same tools.
+
+    `baked` fixes specialization constants by name, with values spelled as on a command line.
+    """
     try:
         folders = [*include_dirs, shader_dir / "include"]
         code = toolchain.compile(shader_dir / variant.source, variant.defines, folders, variant.target)
-        code = rewrite.bake(code, {})
+        code = rewrite.bake(code, baked or {})
         if variant.optimize:
-            code = toolchain.optimize(code, variant.target)
+            code = toolchain.optimize(code, variant.target, fold_constants=bool(baked))
         code = rewrite.strip(code)
         toolchain.validate(code, variant.target)
     except ShaderCompileError as error:
@@ -28,8 +37,12 @@ def build(toolchain: Toolchain, variant: Variant, shader_dir: Path, include_dirs
 
 def write_whole(path: Path, data: bytes) -> None:
     """Replace the file in one step, so that nobody ever reads part of it."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced
+            path.write_bytes(data)
+            return
+        path = path.resolve()
+        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.write_bytes(data)

@@ -92,7 +92,9 @@ class Sizes:
         if op == Op.SPEC_CONSTANT_OP:
             return self._apply(type_id, operands[0], operands[1:])
         spec_id = self._declarations.spec_id(constant)
-        return self._values[spec_id] if spec_id in self._values else self._declarations.literal(constant)
+        if spec_id is not None and spec_id in self._values:
+            return self._values[spec_id]
+        return self._declarations.literal(constant)
 
     def _apply(self, type_id: int, opcode: int, operands: list[int]) -> Any:
         if opcode == _COMPOSITE_EXTRACT:

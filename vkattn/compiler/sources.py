@@ -30,6 +30,9 @@ def read_sources(source: Path, include_dirs: Sequence[Path]) -> dict[Path, bytes
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        text = path.read_bytes()
     except OSError as error:
         raise ShaderCompileError(f"cannot read {path}: {error.strerror}") from error
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", errors="replace").encode()
+    return re.sub(rb"\r\n?", b"\n", text.removeprefix(codecs.BOM_UTF8))

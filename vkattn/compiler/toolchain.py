@@ -15,8 +15,12 @@ from vkattn.errors import ShaderCompileError
 
 _COMPILERS = ("glslc", "glslangValidator")
 _INSTALL = "install a current one with `conda install -c conda-forge shaderc spirv-tools`, or from the Vulkan SDK"
-# What a compiler says of a GLSL extension, a target or an option that is newer than itself.
-_TOO_OLD = re.compile(r"extension not supported|invalid value 'vulkan|--target-env expected|unknown argument")
+# What the tools say of an extension, a capability, a target or an option that is newer than they are.
+_TOO_OLD = re.compile(
+    r"extension not supported|invalid capability operand|invalid value.*--target-env|--target-env expected"
+    r"|(invalid|unrecognized) target env|unknown (argument|flag)|unrecognized command-line option",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -49,44 +53,49 @@ class Toolchain:
         self, source: Path, defines: Mapping[str, str | int], include_dirs: Sequence[Path], target: str
     ) -> bytes:
         """Unoptimized SPIR-V, which still has its names."""
+        source = Path(os.path.abspath(source))
         texts = read_sources(source, include_dirs)
-        # The compilers stumble over byte-order marks, so they get cleaned copies, in a mirror of the folders.
-        with tempfile.TemporaryDirectory(prefix="vkattn-") as scratch:
-            mirror = functools.partial(_mirrored, Path(scratch))
-            for path, text in texts.items():
-                mirror(path).parent.mkdir(parents=True, exist_ok=True)
-                mirror(path).write_bytes(text)
-            output = Path(scratch, "output.spv")
-            arguments = [*self._options(target), *(f"-D{name}={value}" for name, value in defines.items())]
-            arguments += [f"-I{mirror(folder)}" for folder in include_dirs]
-            try:
-                _run(self.compiler, *arguments, "-o", str(output), str(mirror(source)))
-                return output.read_bytes()
-            except ShaderCompileError as error:
-                message = str(error).replace(
-                    str(mirror(Path(source.absolute().anchor))) + os.sep, source.absolute().anchor
-                )
-                if _TOO_OLD.search(message):
-                    message += f"\n{self.compiler.name} ({self.version}) may be too old for this shader; {_INSTALL}"
-                raise ShaderCompileError(message) from None
-
-    def _options(self, target: str) -> list[str]:
         if self.compiler.stem.lower() == "glslc":
-            return ["-fshader-stage=compute", f"--target-env={target}"]
-        includes = "-P#extension GL_GOOGLE_include_directive : enable"  # which glslc turns on by itself
-        return ["-V", "--quiet", "-S", "comp", "--target-env", target, includes]
+            arguments = ["-fshader-stage=compute", f"--target-env={target}"]
+        else:
+            arguments = ["-V", "--quiet", "-S", "comp", "--target-env", target]
+            texts[source] = _with_includes_enabled(texts[source])
+        # The compilers reject byte-order marks, so they get the cleaned texts, in a mirror of the folders.
+        with tempfile.TemporaryDirectory(prefix="vkattn-") as scratch:
+            root, output = Path(scratch, "mirror"), Path(scratch, "output.spv")
+            for path, text in texts.items():
+                _under(root, path).parent.mkdir(parents=True, exist_ok=True)
+                _under(root, path).write_bytes(text)
+            for folder in include_dirs:
+                _under(root, folder).mkdir(parents=True, exist_ok=True)
+                arguments.append(f"-I{_under(root, folder)}")
+            arguments += [f"-D{name}={value}" for name, value in defines.items()]
+            try:
+                _run(self.compiler, *arguments, "-o", str(output), str(_under(root, source)))
+            except ShaderCompileError as error:
+                raise ShaderCompileError(str(error).replace(f"{root}{os.sep}", source.anchor)) from None
+            return output.read_bytes()
 
-    def optimize(self, code: bytes, target: str) -> bytes:
+    def optimize(self, code: bytes, target: str, *, fold_constants: bool = False) -> bytes:
         """The passes of `glslc -O`. Unused bindings and constants stay, so that variants share one interface."""
-        passes = ["--preserve-bindings", "--preserve-spec-constants", "-O", "--compact-ids"]
+        passes = ["--fold-spec-const-op-composite"] if fold_constants else []
+        passes += ["--preserve-bindings", "--preserve-spec-constants", "-O", "--compact-ids"]
         return _run(self.optimizer, f"--target-env={target}", *passes, "-", "-o", "-", stdin=code)
 
     def validate(self, code: bytes, target: str) -> None:
         _run(self.validator, "--target-env", target, "-", stdin=code)
 
 
-def _mirrored(scratch: Path, path: Path) -> Path:
-    return scratch.joinpath("mirror", *Path(os.path.abspath(path)).parts[1:])
+def _under(root: Path, path: Path) -> Path:
+    return root.joinpath(*Path(os.path.abspath(path)).parts[1:])
+
+
+def _with_includes_enabled(text: bytes) -> bytes:
+    """glslc takes #include as it is; glslangValidator wants an extension named after #version."""
+    version = re.search(rb"^[ \t]*#[ \t]*version\b.*\n", text, re.MULTILINE)
+    head = text[: version.end() if version else 0]
+    enable = b"#extension GL_GOOGLE_include_directive : enable\n#line %d\n" % (head.count(b"\n") + 1)
+    return head + enable + text[len(head) :]
 
 
 def _run(tool: Path, *arguments: str, stdin: bytes = b"") -> bytes:
@@ -96,5 +105,7 @@ def _run(tool: Path, *arguments: str, stdin: bytes = b"") -> bytes:
         raise ShaderCompileError(f"cannot run {tool}: {error.strerror}; {_INSTALL}") from error
     if done.returncode:
         said = (done.stderr or done.stdout).decode(errors="replace").strip()
+        if _TOO_OLD.search(said):
+            said += f"\n{tool} may be too old for this shader; {_INSTALL}"
         raise ShaderCompileError(f"{tool.name} failed:\n{said or f'exit status {done.returncode}'}")
     return done.stdout

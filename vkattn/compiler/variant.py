@@ -17,3 +17,7 @@ class Variant:
     @property
     def kernel(self) -> str:
         return self.name.partition(".")[0]
+
+    @property
+    def tags(self) -> list[str]:
+        return self.name.split(".")[1:]
