@@ -6,7 +6,7 @@ last reference to it; the back end keeps what work in flight still uses.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vkattn.compiler.module import Module, Scalar
@@ -60,6 +60,20 @@ class Dispatch(NamedTuple):
     push: bytes
     groups: tuple[int, int, int]
     work: int  # estimated arithmetic operations, counted against `Limits.submission_work`
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a device holds now, and what it has done since it was opened."""
+
+    handles: Mapping[str, int] = field(default_factory=dict)  # the driver's live objects, by kind
+    bytes_in_use: int = 0  # by live buffers and images
+    bytes_pooled: int = 0  # dropped, and kept for reuse
+    bytes_allocated: int = 0  # taken from the driver, without staging
+    peak_bytes: int = 0  # the most in use at once
+    pipelines_compiled: int = 0
+    submissions: int = 0
+    bytes_uploaded: int = 0
 
 
 class Recording(ABC):
@@ -116,6 +130,10 @@ class Dispatcher(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Submit what is queued, and wait for all of it."""
+
+    def statistics(self) -> Statistics:
+        """`Device` fills in `bytes_uploaded`."""
+        return Statistics()
 
     @abstractmethod
     def close(self) -> None: ...

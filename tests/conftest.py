@@ -1,0 +1,124 @@
+"""Fixtures, markers and the checks that hold for every test.
+
+VKATTN_LANE names the driver that the run is meant for, and selects its tests; unset, every test runs on the default
+device. With VKATTN_VALIDATION=1, any message from the Khronos validation layer fails the test.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import vkattn
+
+LANE = os.environ.get("VKATTN_LANE", "")
+MARKERS = {
+    "once": "does not depend on the driver, or is heavy: of the lanes, only `current` runs it",
+    "kompute": "with `once`: the `kompute` lane runs it too",
+    "subgroups": "the lanes with subgroups of 4 and 16 run it too",
+    "gpu": "needs a real GPU",
+}
+
+
+def _lavapipe(capabilities, subgroup_size):
+    matrices = "cooperative_matrix" in capabilities.features
+    return "llvmpipe" in capabilities.name and matrices and capabilities.subgroup_size == subgroup_size
+
+
+LANES = {
+    "debian": lambda device: "llvmpipe" in device.name and device.backend == "vulkan",
+    "current": lambda device: _lavapipe(device.capabilities, 8),
+    "subgroup4": lambda device: "llvmpipe" in device.name and device.capabilities.subgroup_size == 4,
+    "subgroup16": lambda device: "llvmpipe" in device.name and device.capabilities.subgroup_size == 16,
+    "swiftshader": lambda device: "SwiftShader" in device.name and device.backend == "vulkan",
+    "kompute": lambda device: device.backend == "kompute",
+}
+
+settings.register_profile(
+    "vkattn", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("vkattn")
+
+
+def pytest_configure(config):
+    if LANE and LANE not in LANES:
+        raise pytest.UsageError(f"VKATTN_LANE is {LANE!r}; the lanes are {', '.join(LANES)}")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if LANE == "kompute":
+        os.environ.setdefault("VKATTN_BACKEND", "kompute")
+    folder = os.environ["VKATTN_CACHE_DIR"] = tempfile.mkdtemp(prefix="vkattn-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def _in_lane(item):
+    if LANE in ("", "current"):
+        return True
+    if item.get_closest_marker("once"):
+        return LANE == "kompute" and bool(item.get_closest_marker("kompute"))
+    return not LANE.startswith("subgroup") or bool(item.get_closest_marker("subgroups"))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _in_lane(item)])
+    items[:] = filter(_in_lane, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and vkattn.default_device().capabilities.type == "software":
+        pytest.skip("needs a real GPU")
+
+
+def take_validation_messages():
+    instance = sys.modules.get("vkattn.runtime.vulkan.instance")
+    if instance is None:
+        return []
+    messages = instance.validation_messages[:]
+    del instance.validation_messages[: len(messages)]
+    return messages
+
+
+def _fail_on_validation_messages():
+    if messages := take_validation_messages():
+        pytest.fail(f"{len(messages)} validation messages:\n" + "\n".join(messages[:3]), pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lane():
+    """The lane's name, once it is certain that the tests run on its driver."""
+    if LANE and not LANES[LANE](device := vkattn.default_device()):
+        pytest.exit(f"lane {LANE} would run on {device}, {device.capabilities.driver}", returncode=1)
+    yield LANE
+    if (device := vkattn.runtime.device._process.default) is not None:
+        device.close()  # the layer reports leaked handles now
+    _fail_on_validation_messages()
+
+
+@pytest.fixture(autouse=True)
+def validation_messages():
+    """Fails the test on any message. A test that expects some takes them by calling this."""
+    yield take_validation_messages
+    _fail_on_validation_messages()
+
+
+@pytest.fixture
+def device():
+    """The default device, which all tests share: do not close it."""
+    return vkattn.default_device()
+
+
+@pytest.fixture
+def make_device(validation_messages):
+    """Opens `Device(**kwargs)`, and closes it after the test."""
+    opened = []
+
+    def make(*args, **kwargs):
+        opened.append(vkattn.Device(*args, **kwargs))
+        return opened[-1]
+
+    yield make
+    for device in opened:
+        device.close()

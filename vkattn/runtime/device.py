@@ -1,0 +1,383 @@
+"""An opened device: one lock, one back end, and what each thread is capturing or profiling."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import dataclasses
+import functools
+import importlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from vkattn.dtypes import DType, HostArray
+from vkattn.errors import DeviceLostError, InvalidArgumentError, OutOfMemoryError, UnsupportedError, VkattnError
+from vkattn.runtime import host_memory, selection
+from vkattn.runtime.capabilities import Capabilities
+from vkattn.runtime.dispatcher import Buffer, Dispatch, Dispatcher, Image, Recording, Statistics, TexelFormat
+from vkattn.runtime.graph import Graph, pass_guards_on
+from vkattn.runtime.profile import Profile
+
+BACKENDS = ("vulkan", "kompute")
+_FORKED = (
+    "Vulkan does not survive fork(), and the parent process has used it; "
+    'start workers with the "spawn" method, as in multiprocessing.get_context("spawn")'
+)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Observers(threading.local):
+    graph: Graph | None = None
+    profiles: tuple[Profile, ...] = ()
+
+
+def _serialized(method: Callable[Concatenate[Device, P], T]) -> Callable[Concatenate[Device, P], T]:
+    """As `with device.operation()` around the method, at a fraction of the cost."""
+
+    @functools.wraps(method)
+    def call(device: Device, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with device._lock:
+            if device._fault:
+                raise device._error()
+            try:
+                result = method(device, *args, **kwargs)
+                if not device._depth:
+                    device.dispatcher.flush()
+            except DeviceLostError as error:
+                device._fault = (DeviceLostError, str(error))
+                raise
+            return result
+
+    return call
+
+
+class Device:
+    """A Vulkan device, chosen by index or by a part of its name. Threads may share one.
+
+    Without a selector it is the one that VKATTN_DEVICE names, or else the first discrete, integrated or software
+    device. `backend` is "vulkan" or "kompute"; the default is VKATTN_BACKEND, or else "vulkan". `limits` lowers
+    limits and `without` drops features, to show how a smaller device behaves.
+    """
+
+    def __init__(
+        self,
+        selector: int | str | None = None,
+        *,
+        backend: str | None = None,
+        limits: Mapping[str, Any] | None = None,
+        without: Iterable[str] = (),
+    ) -> None:
+        self.backend = (os.environ.get("VKATTN_BACKEND") or "vulkan") if backend is None else backend
+        if self.backend not in BACKENDS:
+            source = "VKATTN_BACKEND" if backend is None else "backend"
+            raise InvalidArgumentError(f'{source} is {self.backend!r}; use "vulkan" or "kompute"')
+        found = list_capabilities()
+        self.index = selection.choose(found, os.environ.get("VKATTN_DEVICE") if selector is None else selector)
+        self._lock = threading.RLock()
+        self._depth = 0
+        self._fault: tuple[type[VkattnError], str] | None = None
+        self._observers = _Observers()
+        self._memos: dict[Hashable, Any] = {}
+        self._bytes_uploaded = 0
+        self._has_guards = False
+        self._checking_guards = False
+        with _process.lock:
+            self.dispatcher = _open(
+                self.backend, self.index, selection.restrict(found[self.index], limits or {}, without)
+            )
+            self._close_dispatcher = weakref.finalize(self, self.dispatcher.close)
+            self._close_dispatcher.atexit = False  # at exit `close` does it, under the lock
+            _process.devices.add(self)
+        self.capabilities = self.dispatcher.capabilities
+        self.name = self.capabilities.name
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r}, backend={self.backend!r})"
+
+    def __enter__(self) -> Device:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise UnsupportedError("a Device and its tensors cannot be copied or pickled; send tensor.numpy() instead")
+
+    def close(self) -> None:
+        """Wait for running work and free everything. Any later use of the device or its tensors raises."""
+        with self._lock:
+            if self._close_dispatcher.alive:
+                self._fault = (InvalidArgumentError, f"the Device {self.name!r} is closed; open a new one")
+                self._close_dispatcher()
+                self._memos.clear()
+
+    @_serialized
+    def synchronize(self) -> None:
+        """Wait for all work."""
+        self.dispatcher.synchronize()
+
+    @_serialized
+    def statistics(self) -> Statistics:
+        """Counts of handles, memory, pipelines, submissions and uploads."""
+        return dataclasses.replace(self.dispatcher.statistics(), bytes_uploaded=self._bytes_uploaded)
+
+    @contextmanager
+    def capture(self) -> Iterator[Graph]:
+        """Record this thread's calls on Tensors without running them. Uploads happen at once, and only once."""
+        with self.operation():
+            if self._observers.graph is not None:
+                raise InvalidArgumentError("capture() is inside another capture(); end that one first")
+        graph = Graph(self._replay)
+        try:
+            with self._observed_by(graph, self._observers.profiles):
+                yield graph
+            with self.operation():
+                self._has_guards |= bool(graph._guards)
+                graph._finish(self.dispatcher.record(graph._dispatches))
+        except BaseException:
+            graph._abandon()
+            raise
+
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Time each dispatch of this thread on the device. The end of the block waits for them."""
+        if self._fault:
+            raise self._error()
+        profile = Profile(self.operation)
+        with self._observed_by(self._observers.graph, (*self._observers.profiles, profile)):
+            yield profile
+        profile._resolve()
+
+    # What follows is for the layers above, and is not public.
+
+    @contextmanager
+    def operation(self) -> Iterator[None]:
+        """Hold the device for one call. The end of the outermost one submits its work, without waiting."""
+        with self._lock:
+            if self._fault:
+                raise self._error()
+            self._depth += 1
+            try:
+                yield
+                if self._depth == 1 and not self._fault:
+                    self.dispatcher.flush()
+            except DeviceLostError as error:
+                self._fault = (DeviceLostError, str(error))
+                raise
+            finally:
+                self._depth -= 1
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Run work now, outside any capture or profile."""
+        with self._observed_by(None, ()), self.operation():
+            yield
+
+    @property
+    def capturing(self) -> Graph | None:
+        return self._observers.graph
+
+    def require(self, features: Iterable[str], what: str) -> None:
+        if self.capabilities.features.issuperset(features):
+            return
+        missing = ", ".join(sorted(set(features) - self.capabilities.features))
+        if self.backend == "kompute":
+            raise UnsupportedError(f'{what} needs {missing}, which the Kompute back end lacks; use backend="vulkan"')
+        raise UnsupportedError(f"{what} needs {missing}, which {self.name} lacks; use another kernel or device")
+
+    def memo(self, key: Hashable, factory: Callable[[], T]) -> T:
+        """`factory()`, made once per device and key."""
+        value: T
+        try:
+            value = self._memos[key]
+        except KeyError:
+            pass
+        else:
+            return value
+        with self.operation():
+            if key not in self._memos:
+                self._memos[key] = factory()
+            value = self._memos[key]
+        return value
+
+    @_serialized
+    def allocate(self, nbytes: int) -> Buffer:
+        limits = self.capabilities.limits
+        if nbytes > limits.allocation_bytes or nbytes > limits.memory_bytes:
+            raise OutOfMemoryError(
+                f"an array of {nbytes:,} bytes is needed, and {self.name} holds at most "
+                f"{min(limits.allocation_bytes, limits.memory_bytes):,} in one; use smaller inputs"
+            )
+        return self.dispatcher.allocate(nbytes)
+
+    @_serialized
+    def upload(self, buffer: Buffer, offset: int, array: HostArray, dtype: DType) -> None:
+        """Copy `array`, of any strides, to byte `offset` as `dtype` in C order."""
+        nbytes = array.size * dtype.itemsize
+        _check_range(buffer, offset, nbytes)
+        if nbytes:
+            self.dispatcher.write(buffer, offset, array, dtype)
+            self._bytes_uploaded += nbytes
+
+    @_serialized
+    def download(self, buffer: Buffer, offset: int, count: int, dtype: DType) -> HostArray:
+        """Wait, and return `count` elements from byte `offset`."""
+        self._refuse_read_in_capture()
+        _check_range(buffer, offset, count * dtype.itemsize)
+        host_memory.require(count * dtype.itemsize)
+        try:
+            out = np.empty(count, dtype)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the host cannot hold the result: {error}") from None
+        if count:
+            self.dispatcher.read(buffer, offset, out)
+        if buffer.guards and not self._checking_guards:  # a guard may itself read a guarded buffer
+            try:
+                self._checking_guards = True
+                for guard in buffer.guards:
+                    guard()
+            finally:
+                self._checking_guards = False
+        return out
+
+    @_serialized
+    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image:
+        return self.dispatcher.create_image(extent, texels)
+
+    @_serialized
+    def write_image(self, image: Image, data: HostArray) -> None:
+        """Fill the image from [depth, height, width, channels]."""
+        self.dispatcher.write_image(image, data)
+        self._bytes_uploaded += data.size * image.format.dtype.itemsize
+
+    @_serialized
+    def read_image(self, image: Image) -> HostArray:
+        self._refuse_read_in_capture()
+        return self.dispatcher.read_image(image)
+
+    @_serialized
+    def dispatch(self, dispatch: Dispatch) -> None:
+        observers = self._observers
+        if observers.graph is not None:
+            observers.graph._dispatches.append(dispatch)
+            return
+        if self._has_guards:
+            pass_guards_on(dispatch)
+        if observers.profiles:
+            self._time(dispatch)
+        else:
+            self.dispatcher.dispatch(dispatch)
+
+    def _time(self, dispatch: Dispatch) -> None:
+        seconds = self.dispatcher.time(dispatch)
+        for profile in self._observers.profiles:
+            profile._add(dispatch, seconds)
+
+    @_serialized
+    def _replay(self, graph: Graph, recording: Recording) -> None:
+        observers = self._observers
+        if observers.graph is not None:
+            observers.graph._extend(graph)
+            return
+        for callback in graph._callbacks:
+            callback()
+        if observers.profiles:
+            for dispatch in graph._dispatches:
+                self._time(dispatch)
+        else:
+            recording.submit()
+
+    @contextmanager
+    def _observed_by(self, graph: Graph | None, profiles: tuple[Profile, ...]) -> Iterator[None]:
+        observers = self._observers
+        before = observers.graph, observers.profiles
+        try:
+            observers.graph, observers.profiles = graph, profiles
+            yield
+        finally:
+            observers.graph, observers.profiles = before
+
+    def _refuse_read_in_capture(self) -> None:
+        if self._observers.graph is not None:
+            raise InvalidArgumentError("a result is read inside capture(), where nothing runs; read it after a replay")
+
+    def _error(self) -> VkattnError:
+        assert self._fault is not None
+        return self._fault[0](self._fault[1])
+
+
+def _check_range(buffer: Buffer, offset: int, nbytes: int) -> None:
+    if nbytes and not 0 <= offset <= buffer.nbytes - nbytes:
+        raise InvalidArgumentError(f"bytes {offset:,} to {offset + nbytes:,} are outside a buffer of {buffer.nbytes:,}")
+
+
+def _open(backend: str, index: int, capabilities: Capabilities) -> Dispatcher:
+    name = "KomputeDispatcher" if backend == "kompute" else "VulkanDispatcher"
+    module = "vkattn.runtime.kompute" if backend == "kompute" else "vkattn.runtime.vulkan.backend"
+    dispatcher: Dispatcher = getattr(importlib.import_module(module), name)(index, capabilities)
+    return dispatcher
+
+
+class _Process:
+    """The devices of this process, and what becomes of them at a fork and at exit."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.devices: weakref.WeakSet[Device] = weakref.WeakSet()
+        self.default: Device | None = None
+        self.used_vulkan = False
+        self.forked = False
+
+    def disown(self) -> None:
+        """In a forked child the driver's threads are gone, so even freeing a handle may hang."""
+        self.lock = threading.RLock()
+        self.forked = self.used_vulkan
+        for device in self.devices:
+            device._lock = threading.RLock()
+            device._fault = (UnsupportedError, _FORKED)
+            device._close_dispatcher.detach()
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))  # so that no back end's destructor ever runs
+
+    def shut_down(self) -> None:
+        """Drivers crash if they are unloaded with work running."""
+        if self.used_vulkan and not self.forked:
+            with self.lock:
+                devices = list(self.devices)
+            for device in devices:
+                device.close()
+
+
+_process = _Process()
+atexit.register(_process.shut_down)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process.disown)
+
+
+def list_capabilities() -> list[Capabilities]:
+    """Those of each device, by index, with no device opened. Raises `NoDeviceError` if there is none."""
+    if _process.forked:
+        raise UnsupportedError(_FORKED)
+    with _process.lock:
+        _process.used_vulkan = True
+        from vkattn.runtime.vulkan.physical import physical_devices  # this import loads the Vulkan loader
+
+        return [physical.capabilities for physical in physical_devices()]
+
+
+def default_device() -> Device:
+    """The device that calls use when none is given. One that was closed or lost is replaced."""
+    device = _process.default
+    if device is None or device._fault:
+        with _process.lock:
+            device = _process.default
+            if device is None or device._fault:
+                device = _process.default = Device()
+    return device

@@ -1,0 +1,227 @@
+"""Device memory: buffers in size classes, small ones sharing an allocation, and a bounded pool of dropped ones.
+
+All work and all copies run in order, so a dropped buffer can be handed out again while the device still uses it.
+Only destroying one has to wait.
+"""
+
+import functools
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from vkattn.errors import OutOfMemoryError
+from vkattn.integers import round_up
+from vkattn.runtime import host_memory
+from vkattn.runtime.dispatcher import Buffer
+from vkattn.runtime.vulkan.api import CData, check, ffi, vk
+from vkattn.runtime.vulkan.context import Context, Handle
+from vkattn.runtime.vulkan.queue import Queue
+
+T = TypeVar("T")
+
+_TRANSFERS = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+_USAGE = (
+    _TRANSFERS
+    | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
+)
+_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_SMALLEST_SLAB, _LARGEST_SLAB = 64 << 10, 32 << 20
+_POOLED_BUFFERS = 1024
+
+
+def size_class(nbytes: int) -> int:
+    """Powers of two up to 64 KiB, then eight steps to each doubling, of at most 16 MiB."""
+    bits = (nbytes - 1).bit_length()
+    if bits <= 16:
+        return 1 << bits if bits > 8 else 256
+    return round_up(nbytes, 1 << min(bits - 4, 24))
+
+
+class _Slab:
+    """One allocation, cut into equal slots. Drivers may allow only 4,096 allocations."""
+
+    def __init__(self, memory: Handle, slot_bytes: int, slots: int) -> None:
+        self.memory = memory
+        self.slots = slots
+        self.nbytes = slot_bytes * slots
+        self.free_offsets = list(range(0, self.nbytes, slot_bytes))
+
+
+class _Block:
+    """A VkBuffer in a slot of a slab."""
+
+    __slots__ = ("handle", "nbytes", "offset", "slab")
+
+    def __init__(self, handle: Handle, nbytes: int, slab: _Slab, offset: int) -> None:
+        self.handle = handle
+        self.nbytes = nbytes
+        self.slab = slab
+        self.offset = offset
+
+
+class VulkanBuffer(Buffer):
+    def __init__(self, nbytes: int, handle: Handle) -> None:
+        self.nbytes = nbytes
+        self.raw = handle.raw
+        self.address = handle.address
+
+
+class Memory:
+    def __init__(self, context: Context, queue: Queue) -> None:
+        self._context = context
+        self._queue = queue
+        capabilities = context.capabilities
+        self._limits = capabilities.limits
+        self._uses_host_memory = capabilities.type != "discrete"
+        self._pool_bytes = min(self._limits.memory_bytes // 8, (256 << 20) if self._uses_host_memory else (4 << 30))
+        self._slabs: defaultdict[int, list[_Slab]] = defaultdict(list)
+        self._idle: defaultdict[int, deque[_Block]] = defaultdict(deque)
+        self._idle_order: dict[_Block, None] = {}
+        self._lent: dict[int, tuple[weakref.ref[VulkanBuffer], _Block]] = {}
+        self._returned: deque[weakref.ref[VulkanBuffer]] = deque()
+        self.bytes_in_use = self.bytes_pooled = self.bytes_allocated = self.peak_bytes = 0
+
+    def allocate(self, nbytes: int) -> VulkanBuffer:
+        nbytes = (nbytes + 15) & -16 or 16
+        size = min(size_class(nbytes), self._limits.allocation_bytes)
+        if self._returned:
+            self._take_back()
+        idle = self._idle.get(size)
+        if idle:
+            block = idle.pop()
+            del self._idle_order[block]
+            self.bytes_pooled -= size
+        else:
+            self.trim()
+            block = self.retrying(lambda: self._new_block(size))
+        buffer = VulkanBuffer(nbytes, block.handle)
+        reference = weakref.ref(buffer, self._returned.append)
+        self._lent[id(reference)] = reference, block
+        self.count_in_use(size)
+        return buffer
+
+    def count_in_use(self, nbytes: int) -> None:
+        self.bytes_in_use += nbytes
+        if self.bytes_in_use > self.peak_bytes:
+            self.peak_bytes = self.bytes_in_use
+
+    def trim(self, *, everything: bool = False) -> None:
+        """Bring the pool within its bounds, oldest first."""
+        if self._returned:
+            self._take_back()
+        order = self._idle_order
+        while order and (everything or self.bytes_pooled > self._pool_bytes or len(order) > _POOLED_BUFFERS):
+            block = next(iter(order))
+            idle = self._idle[block.nbytes]
+            del order[block]
+            self.bytes_pooled -= block.nbytes
+            if block in idle:  # it is not if `allocate` was interrupted
+                idle.remove(block)
+            self._queue.retire(functools.partial(self._destroy, block))
+        self._queue.collect()
+
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        """Try again after giving back all that nothing uses."""
+        try:
+            return attempt()
+        except OutOfMemoryError:
+            self._queue.wait(self._queue.newest)
+            self.trim(everything=True)
+        return attempt()
+
+    def allocate_memory(self, nbytes: int, type_bits: int) -> Handle:
+        if self.bytes_allocated + nbytes > self._limits.memory_bytes:
+            raise OutOfMemoryError(
+                f"{nbytes:,} more bytes are needed, and {self.bytes_allocated:,} of the {self._limits.memory_bytes:,} "
+                f"on {self._context.capabilities.name} are taken; use smaller inputs or drop tensors"
+            )
+        if self._uses_host_memory:
+            host_memory.require(nbytes)
+        memory = self._allocate(nbytes, type_bits, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
+        self.bytes_allocated += nbytes
+        return memory
+
+    def free_memory(self, memory: Handle, nbytes: int) -> None:
+        self.bytes_allocated -= nbytes
+        self._context.destroy(memory)
+
+    def mapped_buffer(self, nbytes: int) -> tuple[Handle, CData]:
+        """A buffer in host memory, cached if possible, and its bytes. It lasts until the device is closed."""
+        context = self._context
+        handle, needs = self._create_buffer(nbytes, _TRANSFERS)
+        made = [handle]
+        try:
+            cached = _MAPPABLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+            made.append(self._allocate(needs.size, needs.memoryTypeBits, cached, _MAPPABLE))
+            check(context.calls.vkBindBufferMemory(context.device, handle.raw, made[1].raw, 0), "binding memory")
+            pointer = ffi.new("void **")
+            check(context.calls.vkMapMemory(context.device, made[1].raw, 0, nbytes, 0, pointer), "mapping memory")
+        except BaseException:
+            context.destroy(*made)
+            raise
+        return handle, ffi.buffer(pointer[0], nbytes)
+
+    def _take_back(self) -> None:
+        while self._returned:
+            lent = self._lent.pop(id(self._returned.popleft()), None)
+            if lent is not None:
+                block = lent[1]
+                self.bytes_in_use -= block.nbytes
+                self.bytes_pooled += block.nbytes
+                self._idle_order[block] = None
+                self._idle[block.nbytes].append(block)
+
+    def _allocate(self, nbytes: int, type_bits: int, *choices: int) -> Handle:
+        """From the first memory type with the flags of the first choice that has one. Drivers list the best first."""
+        memory = self._context.physical.memory
+        index = next(
+            index
+            for flags in choices
+            for index in range(memory.memoryTypeCount)
+            if type_bits >> index & 1 and memory.memoryTypes[index].propertyFlags & flags == flags
+        )
+        return self._context.create(
+            "DeviceMemory", vk.VkMemoryAllocateInfo(allocationSize=nbytes, memoryTypeIndex=index)
+        )
+
+    def _create_buffer(self, nbytes: int, usage: int) -> tuple[Handle, CData]:
+        context = self._context
+        handle = context.create("Buffer", vk.VkBufferCreateInfo(size=nbytes, usage=usage))
+        needs = ffi.new("VkMemoryRequirements *")
+        context.calls.vkGetBufferMemoryRequirements(context.device, handle.raw, needs)
+        return handle, needs
+
+    def _new_block(self, size: int) -> _Block:
+        context = self._context
+        handle, needs = self._create_buffer(size, _USAGE)
+        try:
+            slab = next((slab for slab in self._slabs[size] if slab.free_offsets), None) or self._new_slab(size, needs)
+            offset = slab.free_offsets[-1]
+            check(
+                context.calls.vkBindBufferMemory(context.device, handle.raw, slab.memory.raw, offset), "binding memory"
+            )
+        except BaseException:
+            context.destroy(handle)
+            raise
+        return _Block(handle, size, slab, slab.free_offsets.pop())
+
+    def _new_slab(self, size: int, needs: CData) -> _Slab:
+        """Each is as large as the earlier ones of its class together, so few are needed and little is wasted."""
+        slot_bytes = round_up(needs.size, needs.alignment)
+        wanted = max(sum(slab.nbytes for slab in self._slabs[size]), _SMALLEST_SLAB)
+        room = (self._limits.memory_bytes - self.bytes_allocated) // 16
+        slots = max(1, min(wanted, _LARGEST_SLAB, room) // slot_bytes)
+        slab = _Slab(self.allocate_memory(slot_bytes * slots, needs.memoryTypeBits), slot_bytes, slots)
+        self._slabs[size].append(slab)
+        return slab
+
+    def _destroy(self, block: _Block) -> None:
+        self._context.destroy(block.handle)
+        slab = block.slab
+        slab.free_offsets.append(block.offset)
+        if len(slab.free_offsets) == slab.slots:
+            self._slabs[block.nbytes].remove(slab)
+            self.free_memory(slab.memory, slab.nbytes)
