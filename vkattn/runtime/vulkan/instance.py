@@ -46,7 +46,8 @@ class Instance:
             flags=flags,
             pApplicationInfo=application,
             ppEnabledLayerNames=[_VALIDATION_LAYER] if validate else None,
-            ppEnabledExtensionNames=extensions + (["VK_EXT_debug_utils", "VK_EXT_layer_settings"] if validate else []),
+            # Older loaders refuse the name VK_EXT_layer_settings, and the layer reads the settings without it.
+            ppEnabledExtensionNames=extensions + (["VK_EXT_debug_utils"] if validate else []),
         )
         out = ffi.new("VkInstance *")
         result = loader.vkCreateInstance(ffi.addressof(info), NULL, out)
