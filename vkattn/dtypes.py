@@ -16,12 +16,14 @@ FLOAT64: DType = np.dtype(np.float64)
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
+Q8_0: DType = np.dtype(np.int8)  # the bytes of a quantized cache's rows
 
 DEVICE_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 HOST_FLOATS = (*DEVICE_FLOATS, FLOAT64)
 
 # The FORMAT_* constants of shaders/include/elements.glsl.
-FORMATS: dict[DType, int] = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3}
+FORMATS: dict[DType, int] = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3, Q8_0: 4}
+NO_FORMAT = 5
 
 
 def device_dtype(dtype: DType) -> DType:

@@ -6,6 +6,8 @@ const uint FORMAT_FP32 = 0;
 const uint FORMAT_FP16 = 1;
 const uint FORMAT_BF16 = 2;
 const uint FORMAT_BOOL = 3;  // one byte each
+const uint FORMAT_Q8_0 = 4;  // a cache's rows: int8 codes in blocks of 32, then one fp32 scale per block
+const uint FORMAT_NONE = 5;
 
 // packHalf2x16 may round toward zero, so the value is first rounded to the nearest fp16, ties to even.
 uint fp16_bits(float value) {
@@ -40,6 +42,9 @@ float element_in(uint format, uint word, uint index) {
 
 // `words` is a buffer's uint array, and `index` counts elements.
 #define LOAD_ELEMENT(words, format, index) element_in(format, words[word_of(format, index)], index)
+#define LOAD_BOOL(words, index) (((words[(index) >> 2] >> (((index) & 3u) * 8)) & 0xFFu) != 0)
+#define LOAD_BITS(words, format, index) \
+    (format == FORMAT_FP32 ? words[index] : (words[(index) >> 1] >> (((index) & 1u) * 16)) & 0xFFFFu)
 
 // Another invocation may own the rest of the word, hence the atomics. Store whole words where rows allow it.
 #define STORE_BITS(words, word, shift, mask, bits) \

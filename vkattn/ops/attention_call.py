@@ -12,7 +12,7 @@ class AttentionCall:
 
     device: Device
     q: Tensor  # [B,H,Lq,D]
-    k: Tensor  # [B,Hk,Lk,D], or a pool [pages,Hk,page_size,D]; a cache's may differ from q in dtype
+    k: Tensor  # [B,Hk,Lk,D], or a pool [pages,Hk,page_size,D]; a cache's may have another dtype, or q8_0 rows
     v: Tensor  # [B,Hk,Lk,Dv], or a pool
     out: Tensor  # [B,H,Lq,Dv], in q's dtype
     scale: float
@@ -27,5 +27,3 @@ class AttentionCall:
     sinks: Tensor | None = None  # fp32 [H]
     alibi_slopes: Tensor | None = None  # fp32 [H]
     block_table: Tensor | None = None  # int32 [B, pages per item]
-    k_scales: Tensor | None = None  # with these, k and v are a q8_0 cache's int8 codes
-    v_scales: Tensor | None = None

@@ -2,4 +2,8 @@
 
 from vkattn.compiler.variant import Variant
 
-VARIANTS: tuple[Variant, ...] = ()
+VARIANTS: tuple[Variant, ...] = (
+    Variant("copy", "fused/copy.comp"),
+    Variant("matrix_order.fp16", "fused/matrix_order.comp", target="vulkan1.3"),
+    Variant("matrix_order.bf16", "fused/matrix_order.comp", {"BF16": 1}, target="vulkan1.3"),
+)

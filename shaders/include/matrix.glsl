@@ -1,0 +1,31 @@
+// Subgroup-scope cooperative matrices with fp32 sums. The including shader declares the constants M, N and K.
+// Compiled with BF16 defined, the operands are bf16; otherwise fp16.
+#ifndef VKATTN_MATRIX
+#define VKATTN_MATRIX
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_KHR_shader_subgroup_basic : require
+#include "elements.glsl"
+
+#ifdef BF16
+#extension GL_EXT_bfloat16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
+#define Operand bfloat16_t
+#define OPERAND_FORMAT FORMAT_BF16
+#define operand_in(word, upper) uintBitsToBFloat16EXT(unpackUint2x16(word)[upper])
+#define pack_operands(pair) packUint2x16(bfloat16BitsToUintEXT(bf16vec2(pair)))
+#else
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#define Operand float16_t
+#define OPERAND_FORMAT FORMAT_FP16
+#define operand_in(word, upper) unpackFloat2x16(word)[upper]
+#define pack_operands(pair) packFloat2x16(f16vec2(pair))
+#endif
+
+#define MatA coopmat<Operand, gl_ScopeSubgroup, M, K, gl_MatrixUseA>
+#define MatB coopmat<Operand, gl_ScopeSubgroup, K, N, gl_MatrixUseB>
+#define MatSum coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
+#define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
+#define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
+
+#endif

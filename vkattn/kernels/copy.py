@@ -1,0 +1,76 @@
+"""Strided copies, conversions and fills on the device."""
+
+import numpy as np
+
+from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS, DType
+from vkattn.errors import InvalidArgumentError
+from vkattn.integers import ceil_div
+from vkattn.kernels.launch import launch, specialize
+from vkattn.tensor import Tensor
+
+_THREADS = 128
+
+
+def copy(source: Tensor, target: Tensor) -> None:
+    """Copy between views of one shape, with at most four axes. Floats convert, and bool becomes 0 or 1."""
+    if source.shape != target.shape:
+        raise InvalidArgumentError(f"cannot copy shape {source.shape} to {target.shape}")
+    _run(source, target, 0)
+
+
+def fill(target: Tensor, value: float) -> None:
+    bits = np.array(value).astype(target.dtype).view(f"u{target.dtype.itemsize}")
+    _run(None, target, int(bits))
+
+
+def dense(tensor: Tensor, dtype: DType | None = None) -> Tensor:
+    """`tensor` with C-order strides from the start of a buffer, in `dtype`: itself if it is that already."""
+    dtype = tensor.dtype if dtype is None else dtype
+    if tensor.is_dense and tensor.offset == 0 and tensor.dtype == dtype:
+        return tensor
+    result = Tensor.empty(tensor.device, tensor.shape, dtype)
+    copy(tensor, result)
+    return result
+
+
+def _run(source: Tensor | None, target: Tensor, fill_bits: int) -> None:
+    if target.size == 0:
+        return
+    limits = target.device.capabilities.limits
+    widest = target if source is None else max(source, target, key=lambda tensor: tensor.span_bytes)
+    most_elements = limits.workgroup_count[0] * limits.workgroup_count[1] * _THREADS
+    if widest.span_bytes > limits.binding_reach or target.size > most_elements:
+        axis = widest.widest_axis if widest.span_bytes > limits.binding_reach else target.widest_axis
+        size = target.shape[axis]
+        for start, length in ((0, size // 2), (size // 2, size - size // 2)):
+            _run(source and source.narrow(axis, start, length), target.narrow(axis, start, length), fill_bits)
+        return
+
+    padding = 4 - target.ndim
+    shape = (1,) * padding + target.shape
+    target_strides = (0,) * padding + target.strides
+    source_strides = (0,) * 4 if source is None else (0,) * padding + source.strides
+    pairs = (
+        target.dtype.itemsize == 2
+        and target_strides[3] == 1
+        and not any(value % 2 for value in (target.offset, shape[3], *target_strides[:3]))
+    )
+    unchanged = source is None or source.dtype == target.dtype
+    target_format = FORMATS[FLOAT32] if target.dtype.itemsize == 4 else FORMATS.get(target.dtype, FORMATS[FLOAT16])
+    kernel = specialize(
+        "copy",
+        {
+            "local_size_x": _THREADS,
+            "SOURCE_FORMAT": target_format if source is None or unchanged else FORMATS[source.dtype],
+            "TARGET_FORMAT": target_format,
+            "PAIRS": pairs,
+            "FILL": source is None,
+        },
+    )
+    groups = ceil_div(target.size, _THREADS * (2 if pairs else 1))
+    rows = ceil_div(groups, limits.workgroup_count[0])
+    push = {"count": target.size, "fill_bits": fill_bits}
+    for axis in range(4):
+        push |= {f"size{axis}": shape[axis], f"source{axis}": source_strides[axis], f"target{axis}": target_strides[axis]}
+    bindings = {"source": source, "target": target}
+    launch(target.device, kernel, (ceil_div(groups, rows), rows, 1), bindings, push, loops=0, work=16 * target.size)
