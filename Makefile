@@ -1,0 +1,16 @@
+# Needs only Python 3.10+. See docs/development.md.
+PYTHON ?= python3
+
+.PHONY: demo test lint shaders
+
+demo:
+	@$(PYTHON) -m tools.harness demo
+
+test:
+	@$(PYTHON) -m tools.harness test --lanes "$(LANES)" --pytest="$$PYTEST_ARGS"
+
+lint:
+	@$(PYTHON) -m tools.harness lint
+
+shaders:
+	@$(PYTHON) -m tools.harness shaders

@@ -1,0 +1,34 @@
+"""Packages of conda-forge, through py-rattler, so that neither conda nor root is needed."""
+
+from pathlib import Path
+
+from tools.harness import environments
+from tools.harness.shell import CACHE, ensure, fingerprint, run
+
+_RATTLER = "py-rattler==0.30.0"
+_INSTALL = """
+import asyncio, sys, rattler
+
+async def install(prefix, *specs):
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, show_progress=False)
+
+asyncio.run(install(*sys.argv[1:]))
+"""
+
+
+def prefix(name: str, *specs: str) -> Path:
+    """A folder with `specs` and their dependencies."""
+    recipe = " ".join(specs)
+    folder = CACHE / f"{name}-{fingerprint(recipe)}"
+    return ensure(folder, recipe, ", ".join(specs), lambda: run(_installer(), "-c", _INSTALL, folder, *specs))
+
+
+def _installer() -> Path:
+    folder = CACHE / f"rattler-{environments.THIS_PYTHON}"
+
+    def make() -> None:
+        environments.create(folder)
+        environments.pip(folder, "install", _RATTLER)
+
+    return environments.python_in(ensure(folder, _RATTLER, "the conda-forge installer", make))

@@ -1,0 +1,33 @@
+"""The lanes: each is the test suite on one driver, subgroup size or back end."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tools.harness import environments, kompute, vulkan_stack
+from tools.harness.vulkan_stack import Variables
+
+
+@dataclass(frozen=True)
+class Lane:
+    name: str
+    driver: Callable[[], Variables]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    environment: Callable[[], Path] = environments.for_tests
+
+    def set_up(self) -> tuple[Path, Variables]:
+        """Its Python, and its variables. tests/conftest.py picks the tests by the lane's name."""
+        variables = {"VKATTN_LANE": self.name, "VKATTN_VALIDATION": "1", **self.variables}
+        variables |= self.driver() | vulkan_stack.loader_and_layer()
+        return environments.python_in(self.environment()), variables
+
+
+# Longest first, so that the cores finish together.
+LANES = (
+    Lane("current", vulkan_stack.current_lavapipe, {"LP_NATIVE_VECTOR_WIDTH": "256"}),
+    Lane("kompute", vulkan_stack.current_lavapipe, {"VKATTN_BACKEND": "kompute"}, kompute.environment),
+    Lane("debian", vulkan_stack.system_lavapipe),
+    Lane("swiftshader", vulkan_stack.swiftshader),
+    Lane("subgroup16", vulkan_stack.current_lavapipe, {"LP_NATIVE_VECTOR_WIDTH": "512"}),
+    Lane("subgroup4", vulkan_stack.current_lavapipe, {"LP_NATIVE_VECTOR_WIDTH": "128"}),
+)
