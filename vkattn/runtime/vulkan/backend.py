@@ -48,8 +48,7 @@ class VulkanRecording(Recording):
         self._used = used
 
     def submit(self) -> None:
-        for commands in self._command_buffers:
-            self._queue.submit(commands)
+        self._queue.replay(self._command_buffers)
 
 
 class VulkanDispatcher(Dispatcher):
@@ -116,9 +115,7 @@ class VulkanDispatcher(Dispatcher):
                 batches.append([])
                 work = dispatch.work
             batches[-1].append((CommandBuffer.dispatch, self._arguments(dispatch, used)))
-        command_buffers = [CommandBuffer(self.context, replayed=True) for _ in batches]
-        for commands, batch in zip(command_buffers, batches, strict=True):
-            commands.encode(batch)
+        command_buffers = [CommandBuffer(self.context, replayed=True).encode(batch) for batch in batches]
         return VulkanRecording(self._queue, command_buffers, [used, batches])
 
     def flush(self) -> None:

@@ -66,7 +66,7 @@ class CommandBuffer:
         self._sets_used = 0
         self._unfinished = False
 
-    def encode(self, commands: Sequence[Command]) -> None:
+    def encode(self, commands: Sequence[Command]) -> "CommandBuffer":
         """Replace the contents. The device must be done with the old ones."""
         calls = self._calls
         if self._unfinished:
@@ -81,6 +81,7 @@ class CommandBuffer:
             method(self, *arguments)
         check(calls.vkEndCommandBuffer(self._raw), "recording")
         self._unfinished = False
+        return self
 
     def dispatch(self, pipeline: Pipeline, descriptors: bytes, push: bytes, groups: tuple[int, int, int]) -> None:
         calls, raw, layout = self._calls, self._raw, pipeline.layout

@@ -31,7 +31,10 @@ _GUESSED_COMPUTE_UNITS = {"discrete": 32, "software": os.cpu_count() or 1}
 
 
 def submission_work(kind: DeviceType, compute_units: int, matrix_units: bool) -> int:
-    """Operations that take well under a second, even in fp32. Watchdogs reset a device after about two."""
+    """Operations for a fraction of a second; about one second in fp32 on a card that has matrix units.
+
+    Watchdogs reset a device after two seconds or more.
+    """
     if kind == "software":
         return 10**9
     if kind != "discrete":

@@ -6,9 +6,9 @@ updates the books first and calls the driver next, with nothing between: a comma
 
 import time
 from collections import deque
+from collections.abc import Iterable
 
-from vkattn.errors import DeviceLostError
-from vkattn.runtime.vulkan.api import CData, check, ffi, result_name, vk
+from vkattn.runtime.vulkan.api import CData, check, error_for, ffi, vk
 from vkattn.runtime.vulkan.commands import Command, CommandBuffer
 from vkattn.runtime.vulkan.context import Cleanup, Context
 
@@ -20,10 +20,10 @@ _NOT_YET = (vk.VK_NOT_READY, vk.VK_TIMEOUT)
 
 
 class _Frame:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, replayed: bool = False) -> None:
         self.fence = context.create("Fence", vk.VkFenceCreateInfo()).raw
         self.fences = ffi.new("VkFence[]", [self.fence])
-        self.commands = CommandBuffer(context, replayed=False)
+        self.commands = CommandBuffer(context, replayed=replayed)
 
 
 class Queue:
@@ -37,35 +37,52 @@ class Queue:
         self._frames = [_Frame(context) for _ in range(IN_FLIGHT)]
         self._budget = context.capabilities.limits.submission_work
         self._spins = context.capabilities.type != "software"  # which needs the core for the work itself
-        self._pending: list[Command] = []
-        self._pending_work = 0
+        self._batches: deque[list[Command] | CommandBuffer] = deque()  # each will be one submission
+        self._work = 0  # of the last batch
         self._retired: deque[tuple[int, Cleanup]] = deque()
-        self._empty: CommandBuffer | None = None
+        self._empty: _Frame | None = None
         self.submitted = 0
         self.completed = 0
 
     @property
     def newest(self) -> int:
         """The number of the submission that holds, or will hold, the last command."""
-        return self.submitted + bool(self._pending)
+        return self.submitted + len(self._batches)
 
     def add(self, command: Command, work: int = 0) -> None:
-        if self._pending_work + work > self._budget or len(self._pending) >= _COMMANDS_PER_SUBMISSION:
+        batches = self._batches
+        if batches:
+            last = batches[-1]
+            if type(last) is list and self._work + work <= self._budget and len(last) < _COMMANDS_PER_SUBMISSION:
+                self._work += work
+                last.append(command)
+                return
             self.flush()
-        self._pending_work += work
-        self._pending.append(command)
+        self._work = work
+        batches.append([command])
+
+    def replay(self, command_buffers: Iterable[CommandBuffer]) -> None:
+        """Run command buffers that were encoded beforehand: all of them, even if this call is interrupted."""
+        self._batches.extend(command_buffers)
+        self.flush()
 
     def flush(self) -> None:
-        if self._pending:
-            frame = self._next_frame()
-            frame.commands.encode(self._pending)
-            self._submit(frame.commands.submit_info, frame)
-
-    def submit(self, commands: CommandBuffer) -> None:
-        """Run a command buffer that was encoded beforehand."""
-        if self._pending:
-            self.flush()
-        self._submit(commands.submit_info, self._next_frame())
+        batches, calls = self._batches, self._calls
+        while batches:
+            submission = self.submitted + 1
+            if submission - IN_FLIGHT > self.completed:
+                self.wait(submission - IN_FLIGHT)
+            frame, batch = self._frames[submission % IN_FLIGHT], batches[0]
+            check(calls.vkResetFences(self._device, 1, frame.fences), "vkResetFences")
+            commands = frame.commands.encode(batch) if isinstance(batch, list) else batch
+            submit = calls.vkQueueSubmit
+            del batches[0]
+            self.submitted = submission
+            result = submit(self._raw, 1, commands.submit_info, frame.fence)
+            if result:
+                self._refused(result, batch)
+            if self._retired or self._context.dropped:
+                self.collect()
 
     def wait(self, submission: int) -> None:
         if submission > self.submitted:
@@ -99,12 +116,12 @@ class Queue:
 
     def round_trip(self) -> None:
         if self._empty is None:
-            empty = CommandBuffer(self._context, replayed=True)
-            empty.encode(())
-            self._empty, self._empty_frame = empty, _Frame(self._context)
-        calls, frame = self._calls, self._empty_frame
+            frame = _Frame(self._context, replayed=True)
+            frame.commands.encode(())
+            self._empty = frame
+        calls, frame = self._calls, self._empty
         calls.vkResetFences(self._device, 1, frame.fences)
-        check(calls.vkQueueSubmit(self._raw, 1, self._empty.submit_info, frame.fence), "submitting work")
+        check(calls.vkQueueSubmit(self._raw, 1, frame.commands.submit_info, frame.fence), "submitting work")
         check(calls.vkWaitForFences(self._device, 1, frame.fences, 1, 2**64 - 1), "waiting for the device")
 
     def _spin(self, fence: CData) -> int:
@@ -114,27 +131,9 @@ class Queue:
             result = status(device, fence)
         return result
 
-    def _next_frame(self) -> _Frame:
-        submission = self.submitted + 1
-        if submission - IN_FLIGHT > self.completed:
-            self.wait(submission - IN_FLIGHT)
-        frame = self._frames[submission % IN_FLIGHT]
-        check(self._calls.vkResetFences(self._device, 1, frame.fences), "vkResetFences")
-        return frame
-
-    def _submit(self, info: CData, frame: _Frame) -> None:
-        submit, sent = self._calls.vkQueueSubmit, self._pending
-        self._pending = []
-        self._pending_work = 0
-        self.submitted += 1
-        result = submit(self._raw, 1, info, frame.fence)
-        if result == vk.VK_ERROR_OUT_OF_HOST_MEMORY or result == vk.VK_ERROR_OUT_OF_DEVICE_MEMORY:
-            self.submitted -= 1  # Vulkan promises that nothing has changed, so the commands can wait for another try
-            self._pending = sent
-        elif result:
-            raise DeviceLostError(
-                f"submitting work failed with {result_name(result)}; the tensors are gone, so open a new Device"
-            )
-        check(result, "submitting work")
-        if self._retired or self._context.dropped:
-            self.collect()
+    def _refused(self, result: int, batch: list[Command] | CommandBuffer) -> None:
+        if result not in (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY):
+            raise error_for(vk.VK_ERROR_DEVICE_LOST, "submitting work")
+        self.submitted -= 1  # Vulkan promises that nothing has changed, so the batch can wait for another try
+        self._batches.appendleft(batch)
+        raise error_for(result, "submitting work")
