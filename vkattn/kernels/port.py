@@ -42,6 +42,12 @@ def sized_kernel(shader: str, sizes: Mapping[str, int], specialize: bool, **swit
     return specialize_shader(shader, {**sizes, **switches} if specialize else switches)
 
 
+def is_bindable(tensor: Tensor) -> bool:
+    """Whether a shader that takes no strides and no offset can work on `tensor` where it is."""
+    alignment = max(tensor.device.capabilities.limits.buffer_alignment, 16)
+    return tensor.is_dense and tensor.offset * tensor.dtype.itemsize % alignment == 0
+
+
 class PortCall:
     """The arrays of one call. Check them, and then ask for tensors inside `with call.device.operation():`.
 
@@ -97,14 +103,16 @@ class PortCall:
     def tensor(self, name: str) -> Tensor:
         """The argument as a dense tensor."""
         array = self.array(name)
-        return dense(array) if isinstance(array, Tensor) else arrays.upload(array, self.device, name)
+        if not isinstance(array, Tensor):
+            return arrays.upload(array, self.device, name)
+        return array if is_bindable(array) else dense(array)
 
     def updated(self, name: str) -> Tensor:
         """The argument as a dense tensor that the kernel changes in place. `result` writes a host array back."""
         array, given = self.array(name), self._given[name]
         others = {other: value for other, value in self._arrays.items() if other != name}
         self._check_target(name, given, array.shape, array.dtype, others)
-        tensor = self.tensor(name)
+        tensor = array if isinstance(array, Tensor) else self.tensor(name)
         self._pending.append((tensor, given))
         return tensor
 

@@ -1,0 +1,130 @@
+// Reads and writes 4 elements, or a tile of 4 by 4, of a matrix that lies in a buffer.
+// Elements outside the matrix read as 0 and are not written, so no kernel needs edge handling of its own.
+#include "common.glsl"
+#include "elements.glsl"
+
+// A size for psc().
+#define SIZE(id, name) layout(constant_id = id) const uint name = 0
+
+struct Matrix {
+    uint rows, columns;
+    uint first, row_stride;  // in elements
+    uint first_column;
+    uint quad_stride;  // from one group of 4 columns to the next: 4, except in the C4 layout
+    bool aligned;      // known when the pipeline is made: each 4 columns asked for are a whole, aligned vector
+};
+
+// The bits of the elements, row by row.
+#define Tile uvec4[4]
+
+// One of the [rows, columns] planes of a dense array.
+Matrix plane(uint index, uint rows, uint columns, bool aligned) {
+    return Matrix(rows, columns, index * rows * columns, columns, 0, 4, aligned);
+}
+
+// The [tokens, depth] matrix of one head of [batch, tokens, heads, depth], or of its C4 form.
+// `index` counts the heads of all items.
+Matrix head_of(uint index, uint batch, uint tokens, uint heads, uint depth, bool c4) {
+    uint row_stride = c4 ? 4 : heads * depth;
+    uint first = index / heads * tokens * row_stride;
+    return Matrix(tokens, depth, first, row_stride, index % heads * depth, c4 ? batch * tokens * 4 : 4, false);
+}
+
+// `count` rows, or columns, from `start` on.
+Matrix some_rows(Matrix matrix, uint start, uint count) {
+    matrix.first += start * matrix.row_stride;
+    matrix.rows = count;
+    return matrix;
+}
+
+Matrix some_columns(Matrix matrix, uint start, uint count) {
+    matrix.first_column += start;
+    matrix.columns = count;
+    return matrix;
+}
+
+const uvec4 LANES = uvec4(0, 1, 2, 3);
+
+uvec4 indices(Matrix matrix, uint row, uint column) {
+    uvec4 columns = matrix.first_column + column + LANES;
+    return matrix.first + row * matrix.row_stride + (columns >> 2) * matrix.quad_stride + (columns & 3u);
+}
+
+// A negative column has wrapped round, and so is outside too.
+bvec4 inside(Matrix matrix, uint row, uint column) {
+    return lessThan(column + LANES, uvec4(row < matrix.rows ? matrix.columns : 0));
+}
+
+Tile transposed(Tile tile) {
+    Tile result;
+    REPEAT(i, 4) result[i] = uvec4(tile[0][i], tile[1][i], tile[2][i], tile[3][i]);
+    return result;
+}
+
+uvec4 split_words(uvec2 words) { return (words.xxyy >> uvec4(0, 16, 0, 16)) & 0xFFFFu; }
+
+vec4 decode(uint format, uvec4 bits) {
+    return format == FORMAT_FP32 ? uintBitsToFloat(bits) : unpack_quad(format, bits.xz | (bits.yw << 16));
+}
+
+uvec4 encode(uint format, vec4 values) {
+    if (format == FORMAT_FP32) return floatBitsToUint(values);
+    return split_words(uvec2(pack_pair(format, values.xy), pack_pair(format, values.zw)));
+}
+
+#define VIEWS(slot, access, name) \
+    layout(binding = slot) access buffer name##_as_words { uint name[]; }; \
+    layout(binding = slot) access buffer name##_as_pairs { uvec2 name##_pairs[]; }; \
+    layout(binding = slot) access buffer name##_as_quads { uvec4 name##_quads[]; };
+
+// Declares a buffer, with read_<name> and read_tile_<name> for bits, and load_<name> and load_tile_<name> for floats.
+// A mat4 holds row i of a tile as its vector i.
+#define INPUT(slot, name, format) \
+    VIEWS(slot, readonly, name) \
+    uvec4 read_vector_##name(uint index) { \
+        return format == FORMAT_FP32 ? name##_quads[index >> 2] : split_words(name##_pairs[index >> 2]); \
+    } \
+    uvec4 read_##name(Matrix matrix, uint row, uint column) { \
+        uvec4 at = indices(matrix, row, column); \
+        bvec4 live = inside(matrix, row, column); \
+        if (matrix.aligned) return read_vector_##name(live.x ? at.x : 0) * uint(live.x); \
+        if (all(live) && (at.x & 3u) == 0) return read_vector_##name(at.x); \
+        at *= uvec4(live); \
+        uvec4 word = format == FORMAT_FP32 ? at : at >> 1; \
+        uvec4 bits = uvec4(name[word.x], name[word.y], name[word.z], name[word.w]); \
+        return (format == FORMAT_FP32 ? bits : (bits >> ((at & 1u) * 16)) & 0xFFFFu) * uvec4(live); \
+    } \
+    Tile read_tile_##name(Matrix matrix, uint row, uint column) { \
+        Tile tile; \
+        REPEAT(i, 4) tile[i] = read_##name(matrix, row + i, column); \
+        return tile; \
+    } \
+    vec4 load_##name(Matrix matrix, uint row, uint column) { return decode(format, read_##name(matrix, row, column)); } \
+    mat4 load_tile_##name(Matrix matrix, uint row, uint column) { \
+        mat4 tile; \
+        REPEAT(i, 4) tile[i] = load_##name(matrix, row + i, column); \
+        return tile; \
+    }
+
+// Declares a buffer, with write_<name> and write_tile_<name> for bits, and store_<name> for floats.
+#define OUTPUT(slot, name, format) \
+    VIEWS(slot, , name) \
+    void write_##name(Matrix matrix, uint row, uint column, uvec4 bits) { \
+        uvec4 at = indices(matrix, row, column); \
+        bvec4 live = inside(matrix, row, column); \
+        if (matrix.aligned ? live.x : all(live) && (at.x & 3u) == 0) { \
+            if (format == FORMAT_FP32) name##_quads[at.x >> 2] = bits; \
+            else name##_pairs[at.x >> 2] = bits.xz | (bits.yw << 16); \
+        } else if (!matrix.aligned) { \
+            REPEAT(i, 4) if (live[i]) { \
+                if (format == FORMAT_FP32) name[at[i]] = bits[i]; \
+                else STORE_BITS(name, at[i] >> 1, (at[i] & 1u) * 16, 0xFFFFu, bits[i]) \
+            } \
+        } \
+    } \
+    void write_tile_##name(Matrix matrix, uint row, uint column, Tile tile) { \
+        REPEAT(i, 4) write_##name(matrix, row + i, column, tile[i]); \
+    } \
+    void store_##name(Matrix matrix, uint row, uint column, vec4 values) { \
+        write_##name(matrix, row, column, encode(format, values)); \
+    }

@@ -1,0 +1,68 @@
+"""What a pipeline needs of a device, worked out before anything runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from vkattn.integers import round_up
+from vkattn.kernels.staged.products import sum_loops
+from vkattn.kernels.staged.softmax import softmax_loops
+from vkattn.runtime.capabilities import Limits
+
+Pipeline = Literal["decode", "short_prefill", "long_prefill"]
+
+# MNN's padding units for long prefill: of tokens and value channels, and of key channels.
+TILE = 32
+TILE_DK = 4
+SCORE_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    value_dim: int
+    itemsize: int = 4  # of the widest of Q, K and V
+
+    @property
+    def query_bytes(self) -> int:
+        """The most that one query takes in any array that is made slice by slice."""
+        return 4 * self.batch * self.heads * max(round_up(self.kv_len, TILE), self.head_dim, self.value_dim + 3)
+
+    def whole_bytes(self, pipeline: Pipeline) -> int:
+        """The largest of the arrays that are not."""
+        depth = max(self.head_dim, self.value_dim)
+        if pipeline != "long_prefill":
+            return self.itemsize * self.batch * self.kv_heads * round_up(self.kv_len, 4) * depth
+        tokens = max(self.kv_heads * round_up(self.kv_len, TILE), self.heads * round_up(self.q_len, TILE))
+        return self.itemsize * self.batch * tokens * round_up(depth, TILE)
+
+
+def score_budget(limits: Limits) -> int:
+    """The bytes of scores that a pipeline holds at once, unless its smallest slice is more."""
+    return min(SCORE_BYTES, limits.binding_reach, limits.memory_bytes // 16)
+
+
+def slice_queries(limits: Limits, sizes: Sizes) -> int:
+    """How many queries a prefill pipeline scores at once: a multiple of 4, and of `TILE` where there is room."""
+    count = score_budget(limits) // sizes.query_bytes
+    return max(4, count - count % (TILE if count >= TILE else 4))
+
+
+def obstacle(limits: Limits, pipeline: Pipeline, sizes: Sizes) -> str | None:
+    """Why the device cannot run the pipeline, or None if it can."""
+    keys = round_up(sizes.kv_len, TILE)
+    loops = max(
+        sum_loops(sizes.head_dim),
+        sum_loops(keys, 8 if pipeline == "decode" else 4),
+        softmax_loops(keys, key_major=pipeline == "short_prefill"),
+    )
+    if loops > limits.loop_iterations:
+        return f"needs {loops:,} loop iterations in one invocation, and the device allows {limits.loop_iterations:,}"
+    nbytes = max(sizes.whole_bytes(pipeline), sizes.query_bytes * (1 if pipeline == "decode" else 4))
+    if nbytes > limits.binding_reach:
+        return f"needs an array of {nbytes:,} bytes, and the device binds at most {limits.binding_reach:,}"
+    return None

@@ -1,0 +1,47 @@
+"""Launches the shaders that include grid.glsl."""
+
+from collections.abc import Mapping
+
+from vkattn.compiler.module import Scalar
+from vkattn.dtypes import FLOAT32, FORMATS, INT32
+from vkattn.integers import ceil_div
+from vkattn.kernels.launch import launch
+from vkattn.kernels.port import sized_kernel
+from vkattn.tensor import Tensor
+
+GROUP_SIZE = 64
+# The operations that moving one tile is counted as.
+MOVE_WORK = 256
+
+
+def quads(count: int) -> int:
+    return ceil_div(count, 4)
+
+
+def format_of(tensor: Tensor | None) -> int:
+    """The tensor's FORMAT_* constant. int32 passes as the bits of fp32."""
+    return FORMATS[FLOAT32 if tensor is None or tensor.dtype == INT32 else tensor.dtype]
+
+
+def run(
+    shader: str,
+    bindings: Mapping[str, Tensor | None],
+    invocations: int,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    specialize: bool = False,
+    switches: Mapping[str, Scalar] | None = None,
+    push: Mapping[str, Scalar] | None = None,
+    loops: int = 0,
+    work: int = MOVE_WORK,
+) -> None:
+    """Run `invocations`, each of `loops` and `work`, in as many dispatches as the device's limits ask for."""
+    device = next(tensor.device for tensor in bindings.values() if tensor is not None)
+    limits = device.capabilities.limits
+    kernel = sized_kernel(shader, sizes or {}, specialize, **(switches or {}))
+    groups, group_work = ceil_div(invocations, GROUP_SIZE), work * GROUP_SIZE
+    step = max(1, min(limits.workgroup_count[0], limits.submission_work // group_work))
+    for first in range(0, groups, step):
+        count = min(step, groups - first)
+        values = {**(sizes or {}), **(push or {}), "first_group": first}
+        launch(device, kernel, (count, 1, 1), bindings, values, loops=loops, work=count * group_work)

@@ -1,0 +1,102 @@
+"""What the routes that hold scores in memory share: the options they refuse, and their masks as one dense array."""
+
+from collections.abc import Collection
+
+from vkattn.dtypes import FLOAT32, FORMATS, Q8_0
+from vkattn.errors import UnsupportedError
+from vkattn.kernels.staged.grid import run
+from vkattn.kernels.staged.scratch import Scratch
+from vkattn.ops.attention_call import AttentionCall
+from vkattn.tensor import Tensor
+
+# An absent array's format, and an unbounded side of the window.
+_NONE = 2**32 - 1
+
+
+def refuse_options(call: AttentionCall, route: str, supported: Collection[str] = ()) -> None:
+    """Raise for the options that `dense_mask` cannot express, unless the route has `supported` them itself."""
+    options = {
+        "block_table": call.block_table,
+        "a q8_0 cache": call.k if call.k.dtype == Q8_0 else None,
+        "kv_lens": call.kv_lens,
+        "softcap": call.softcap,
+        "sinks": call.sinks,
+        "return_lse": call.lse,
+    }
+    refused = [name for name, value in options.items() if value is not None and name not in supported]
+    reach = call.device.capabilities.limits.binding_reach
+    for name, array in (("mask", call.mask), ("bias", call.bias)):
+        if array is not None and array.span_bytes > reach:
+            refused.append(f"a {name} of more than {reach:,} bytes on this device")
+    if any(side is not None and side < 0 for side in call.window):
+        refused.append("a negative window")
+    if refused:
+        raise UnsupportedError(f'kernel="{route}" does not support {" or ".join(refused)}; use kernel="auto"')
+
+
+def needs_mask(call: AttentionCall) -> bool:
+    """Whether any score is hidden, or has something added."""
+    if any(array is not None for array in (call.mask, call.bias, call.alibi_slopes, call.kv_lens)):
+        return True
+    left, right = _reach(call)
+    if isinstance(call.q_offset, Tensor):
+        return (left, right) != (_NONE, _NONE)
+    q_len, kv_len = call.q.shape[2], call.k.shape[2]
+    first = kv_len - q_len if call.q_offset is None else call.q_offset
+    return first + q_len - 1 > left or kv_len - 1 - first > right
+
+
+def mask_planes(call: AttentionCall, items: int, heads: int) -> tuple[int, int]:
+    """The first two sizes of `dense_mask` for so many items and heads: 1 where the mask does not vary."""
+    arrays = [array for array in (call.mask, call.bias) if array is not None]
+    by_item = call.kv_lens is not None or isinstance(call.q_offset, Tensor) or any(a.strides[0] for a in arrays)
+    by_head = call.alibi_slopes is not None or any(a.strides[1] for a in arrays)
+    return items if by_item else 1, heads if by_head else 1
+
+
+def dense_mask(
+    call: AttentionCall,
+    items: range,
+    heads: range,
+    queries: range,
+    *,
+    per_head: bool = False,
+    scratch: Scratch | None = None,
+) -> Tensor | None:
+    """fp32 [items, heads, queries, Lk] to add to the scores, with -inf for hidden keys; None if it would be all 0.
+
+    The first two sizes are those of `mask_planes`, unless `per_head`. With `scratch`, calls share one buffer.
+    """
+    if not needs_mask(call):
+        return None
+    planes = (len(items), len(heads)) if per_head else mask_planes(call, len(items), len(heads))
+    shape = (*planes, len(queries), call.k.shape[2])
+    result = (scratch or Scratch(call.device)).take("dense_mask", shape, FLOAT32)
+
+    push = dict(zip(("items", "heads", "queries", "keys", "left", "right"), (*shape, *_reach(call)), strict=True))
+    push |= {"first_query": queries.start, "from_last_key": call.q_offset is None}
+    push["origin"] = call.q_offset if isinstance(call.q_offset, int) else -call.q.shape[2]
+    bindings: dict[str, Tensor | None] = {"result": result}
+    for name, array in (("mask", call.mask), ("bias", call.bias)):
+        push[f"{name}_format"] = _NONE if array is None else FORMATS[array.dtype]
+        push |= {f"{name}_stride{axis}": 0 if array is None else array.strides[axis] for axis in range(4)}
+        if array is not None:
+            for axis, part in enumerate((items, heads, queries)):
+                array = array.narrow(axis, part.start, shape[axis])
+            bindings[name] = array
+    q_offsets = call.q_offset if isinstance(call.q_offset, Tensor) else None
+    for name, vector, part in (
+        ("slopes", call.alibi_slopes, heads),
+        ("kv_lens", call.kv_lens, items),
+        ("q_offsets", q_offsets, items),
+    ):
+        push[f"has_{name}"] = vector is not None
+        bindings[name] = None if vector is None else vector.narrow(0, part.start, len(part))
+    run("dense_mask", bindings, result.size, push=push, work=64)
+    return result
+
+
+def _reach(call: AttentionCall) -> tuple[int, int]:
+    """How far behind and ahead of itself a query sees."""
+    left, right = (_NONE if side is None else min(side, _NONE) for side in call.window)
+    return left, 0 if call.causal else right
