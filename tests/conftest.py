@@ -6,8 +6,11 @@ device. With VKATTN_VALIDATION=1, any message from the Khronos validation layer 
 
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,16 +26,15 @@ MARKERS = {
 }
 
 
-def _lavapipe(capabilities, subgroup_size):
-    matrices = "cooperative_matrix" in capabilities.features
-    return "llvmpipe" in capabilities.name and matrices and capabilities.subgroup_size == subgroup_size
+def _lavapipe(device):
+    return "llvmpipe" in device.name and device.backend == "vulkan"
 
 
 LANES = {
-    "debian": lambda device: "llvmpipe" in device.name and device.backend == "vulkan",
-    "current": lambda device: _lavapipe(device.capabilities, 8),
-    "subgroup4": lambda device: "llvmpipe" in device.name and device.capabilities.subgroup_size == 4,
-    "subgroup16": lambda device: "llvmpipe" in device.name and device.capabilities.subgroup_size == 16,
+    "debian": _lavapipe,
+    "current": lambda device: _lavapipe(device) and "cooperative_matrix" in device.capabilities.features,
+    "subgroup4": lambda device: _lavapipe(device) and device.capabilities.subgroup_size == 4,
+    "subgroup16": lambda device: _lavapipe(device) and device.capabilities.subgroup_size == 16,
     "swiftshader": lambda device: "SwiftShader" in device.name and device.backend == "vulkan",
     "kompute": lambda device: device.backend == "kompute",
 }
@@ -122,3 +124,29 @@ def make_device(validation_messages):
     yield make
     for device in opened:
         device.close()
+
+
+@pytest.fixture
+def run_python():
+    """Runs source in a new process, which must exit with 0 and leave stderr empty. Returns what it printed."""
+
+    def run(source, **environment):
+        paths = os.pathsep.join([str(Path(vkattn.__file__).parents[1]), str(Path(__file__).parent), *sys.path])
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(source)],
+            env=os.environ | {"PYTHONPATH": paths} | environment,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        assert (done.returncode, done.stderr) == (0, ""), done.stdout
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def vulkan_only(device):
+    """For tests that look inside the direct back end."""
+    if device.backend != "vulkan":
+        pytest.skip("looks inside the direct Vulkan back end")

@@ -108,9 +108,6 @@ class Device:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> Any:
-        raise UnsupportedError("a Device and its tensors cannot be copied or pickled; send tensor.numpy() instead")
-
     def close(self) -> None:
         """Wait for running work and free everything. Any later use of the device or its tensors raises."""
         with self._lock:

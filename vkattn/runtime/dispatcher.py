@@ -7,10 +7,11 @@ last reference to it; the back end keeps what work in flight still uses.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from vkattn.compiler.module import Module, Scalar
 from vkattn.dtypes import DType, HostArray
+from vkattn.errors import UnsupportedError
 from vkattn.runtime.capabilities import Capabilities
 
 
@@ -20,6 +21,9 @@ class Buffer:
     nbytes: int
     # Called after each read; they raise if the contents come from a replay that went wrong.
     guards: tuple[Callable[[], None], ...] = ()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("device memory cannot be deep-copied or pickled; use tensor.numpy() instead")
 
 
 @dataclass(frozen=True)
