@@ -1,0 +1,90 @@
+// dst[t, r] = sum over c of W[r, c] * activations_t[c, t], for Q5_K weights in ggml's noshuffle form.
+// An invocation makes 8 tokens x 4 rows, and dequantizes and sums in fp32. Grid: (n / 8, m / 4).
+#version 450
+#include "common.glsl"
+#include "elements.glsl"
+
+layout(local_size_x = 1, local_size_y = 64) in;
+layout(constant_id = 0) const uint m = 0;
+layout(constant_id = 1) const uint n = 0;
+layout(constant_id = 2) const uint k = 0;
+layout(push_constant) uniform Sizes { uint m, n, k, dst_offset; } p;
+
+layout(binding = 0) readonly buffer LowBits { uvec2 q[]; };    // uint16 [k / 4, m]
+layout(binding = 1) readonly buffer HighBits { uint qh[]; };   // uint8 [k / 8, m]
+layout(binding = 2) readonly buffer Scales { uint s[]; };      // uint8 [m, k / 256, 12]
+layout(binding = 3) readonly buffer BlockScale { uvec2 d[]; };  // fp16 [k / 256, m]
+layout(binding = 4) readonly buffer BlockMin { uvec2 dm[]; };   // fp16 [k / 256, m]
+layout(binding = 6) writeonly buffer Result { float dst[]; };
+
+// Both give tokens 8 * octet onwards of the flat [k, padded n].
+#ifdef IMAGE
+layout(binding = 5) uniform samplerBuffer activations_t;
+
+mat2x4 load_tokens(uint octet) {
+    return mat2x4(texelFetch(activations_t, int(2 * octet)), texelFetch(activations_t, int(2 * octet + 1)));
+}
+#else
+layout(binding = 5) readonly buffer Activations { uvec4 activations_t[]; };
+
+mat2x4 load_tokens(uint octet) {
+    uvec4 words = activations_t[octet];
+    return mat2x4(unpack_quad(FORMAT_FP16, words.xy), unpack_quad(FORMAT_FP16, words.zw));
+}
+#endif
+
+// This invocation's four rows of the line that starts at element `first`: one load if 4 divides m.
+#define HALF_AT(quads, i) (quads[(i) / 4][(i) / 2 % 2] >> (i) % 2 * 16)
+#define BYTE_AT(words, i) (words[(i) / 4] >> (i) % 4 * 8)
+#define GATHER(AT, array, at) uvec4(AT(array, (at).x), AT(array, (at).y), AT(array, (at).z), AT(array, (at).w))
+#define LOAD_HALVES(quads, first) \
+    (0xFFFFu & (psc(m) % 4 == 0 ? quads[((first) + rows.x) / 4].xxyy >> uvec4(0, 16, 0, 16) \
+                                : GATHER(HALF_AT, quads, (first) + rows)))
+#define LOAD_BYTES(words, first) \
+    (0xFFu & (psc(m) % 4 == 0 ? uvec4(words[((first) + rows.x) / 4]) >> uvec4(0, 8, 16, 24) \
+                              : GATHER(BYTE_AT, words, (first) + rows)))
+
+// Scales are often subnormal, and some devices would flush them.
+vec4 widen_scales(uvec4 bits) {
+    vec4 normal = unpack_quad(FORMAT_FP16, bits.xz | bits.yw << 16);
+    vec4 subnormal = vec4(bits & 0x3FFu) * uintBitsToFloat(0x33800000u | (bits & 0x8000u) << 16);
+    return mix(normal, subnormal, equal(bits & 0x7C00u, uvec4(0)));
+}
+
+void main() {
+    uint first_token = gl_GlobalInvocationID.x * 8, first_row = gl_GlobalInvocationID.y * 4;
+    if (first_token >= psc(n) || first_row >= psc(m)) return;
+    uvec4 rows = min(first_row + uvec4(0, 1, 2, 3), psc(m) - 1);  // rows past the end are computed and dropped
+    uint blocks = psc(k) / 256, octets = CEIL_DIV(psc(n), 8);
+
+    mat4 sums[2] = {mat4(0), mat4(0)};  // a column per token
+    for (uint block = 0; block < blocks; block++) {
+        vec4 block_scale = widen_scales(LOAD_HALVES(d, block * psc(m)));
+        vec4 block_min = widen_scales(LOAD_HALVES(dm, block * psc(m)));
+        uvec4 at = (rows * blocks + block) * 3;
+        uvec4 packed[3];
+        REPEAT(w, 3) packed[w] = uvec4(s[at.x + w], s[at.y + w], s[at.z + w], s[at.w + w]);
+
+        // Summing each block apart keeps the rounding error of deep products small.
+        mat4 block_sums[2] = {mat4(0), mat4(0)};
+        [[dont_unroll]] for (uint step = 0; step < 32; step++) {
+            uint group = step / 4, column = block * 256 + step * 8, shift = group % 4 * 8;
+            uvec4 a = packed[0] >> shift, b = packed[1] >> shift, c = packed[2] >> shift;
+            vec4 scale = block_scale * vec4(group < 4 ? a & 63u : (c & 15u) | (a >> 2 & 48u));
+            vec4 minimum = block_min * vec4(group < 4 ? b & 63u : (c >> 4 & 15u) | (b >> 2 & 48u));
+            uvec4 low = LOAD_HALVES(q, column / 4 * psc(m)) | LOAD_HALVES(q, (column / 4 + 1) * psc(m)) << 16;
+            uvec4 high = LOAD_BYTES(qh, column / 8 * psc(m));
+            REPEAT(e, 8) {
+                vec4 weights = scale * vec4((low >> 4 * e & 15u) | (high >> e & 1u) << 4) - minimum;
+                mat2x4 tokens = load_tokens((column + e) * octets + gl_GlobalInvocationID.x);
+                REPEAT(i, 2) block_sums[i] += outerProduct(weights, tokens[i]);
+            }
+        }
+        REPEAT(i, 2) sums[i] += block_sums[i];
+    }
+
+    for (uint t = 0; t < min(8, psc(n) - first_token); t++) {
+        uint at = p.dst_offset + (first_token + t) * psc(m) + first_row;
+        REPEAT(r, 4) if (first_row + r < psc(m)) dst[at + r] = sums[t / 4][t % 4][r];
+    }
+}

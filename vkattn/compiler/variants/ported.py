@@ -1,0 +1,11 @@
+"""The variants of shaders/quant/ported."""
+
+from vkattn.compiler.variant import Variant
+
+_ON_BOTH_PATHS = ("transpose_8", "transpose_16", "transpose_32", "transpose_32_16", "gemm_noshuffle_q5_k_f32")
+_HELPERS = ("noshuffle_repack", "noshuffle_normalize", "noshuffle_finish")
+
+VARIANTS: tuple[Variant, ...] = (
+    *(Variant(name, f"quant/ported/{name}.comp") for name in _ON_BOTH_PATHS + _HELPERS),
+    *(Variant(f"{name}.image", f"quant/ported/{name}.comp", {"IMAGE": 1}) for name in _ON_BOTH_PATHS),
+)

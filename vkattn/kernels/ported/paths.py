@@ -1,0 +1,23 @@
+"""The two ways in which a ggml port sees an array: as a storage buffer, or as a texel buffer of quads."""
+
+from typing import Literal
+
+from vkattn.dtypes import DType
+from vkattn.kernels.launch import Bindable, TexelBuffer
+from vkattn.kernels.port import one_of
+from vkattn.runtime.dispatcher import TexelFormat
+from vkattn.tensor import Tensor
+
+Path = Literal["buffer", "image"]
+
+
+def uses_images(path: Path) -> bool:
+    return one_of("path", path, ("buffer", "image")) == "image"
+
+
+def variant(shader: str, images: bool) -> str:
+    return f"{shader}.image" if images else shader
+
+
+def quads(tensor: Tensor, element: DType, images: bool) -> Bindable:
+    return TexelBuffer(tensor, TexelFormat(element, 4)) if images else tensor
