@@ -90,14 +90,15 @@ class Device:
         self._has_guards = False
         self._checking_guards = False
         with _process.lock:
+            _process.end_thread_if_exiting()
             self.dispatcher = _open(
                 self.backend, self.index, selection.restrict(found[self.index], limits or {}, without)
             )
             self._close_dispatcher = weakref.finalize(self, self.dispatcher.close)
             self._close_dispatcher.atexit = False  # at exit `close` does it, under the lock
+            self.capabilities = self.dispatcher.capabilities
+            self.name = self.capabilities.name
             _process.devices.add(self)
-        self.capabilities = self.dispatcher.capabilities
-        self.name = self.capabilities.name
 
     def __repr__(self) -> str:
         return f"Device({self.name!r}, backend={self.backend!r})"
@@ -111,9 +112,9 @@ class Device:
     def close(self) -> None:
         """Wait for running work and free everything. Any later use of the device or its tensors raises."""
         with self._lock:
-            if self._close_dispatcher.alive:
+            if self._close_dispatcher.detach():  # calling it would do nothing once the interpreter is exiting
                 self._fault = (InvalidArgumentError, f"the Device {self.name!r} is closed; open a new one")
-                self._close_dispatcher()
+                self.dispatcher.close()
                 self._memos.clear()
 
     @_serialized
@@ -308,6 +309,7 @@ class Device:
 
     def _error(self) -> VkattnError:
         assert self._fault is not None
+        _process.end_thread_if_exiting()
         return self._fault[0](self._fault[1])
 
 
@@ -332,6 +334,7 @@ class _Process:
         self.default: Device | None = None
         self.used_vulkan = False
         self.forked = False
+        self.exiting_thread: int | None = None
 
     def disown(self) -> None:
         """In a forked child the driver's threads are gone, so even freeing a handle may hang."""
@@ -347,9 +350,15 @@ class _Process:
         """Drivers crash if they are unloaded with work running."""
         if self.used_vulkan and not self.forked:
             with self.lock:
+                self.exiting_thread = threading.get_ident()
                 devices = list(self.devices)
             for device in devices:
                 device.close()
+
+    def end_thread_if_exiting(self) -> None:
+        """A daemon thread that finds its device closed at exit ends quietly, and opens no other."""
+        if self.exiting_thread not in (None, threading.get_ident()):
+            raise SystemExit
 
 
 _process = _Process()
