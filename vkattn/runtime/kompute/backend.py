@@ -1,0 +1,168 @@
+"""The dispatcher interface, on Kompute.
+
+kp has no barrier between two dispatches, so each is a submission of its own, and has ended when its call returns.
+"""
+
+import dataclasses
+import functools
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+
+from vkattn.dtypes import FLOAT32, DType, HostArray
+from vkattn.errors import UnsupportedError
+from vkattn.runtime.capabilities import Capabilities
+from vkattn.runtime.dispatcher import (
+    Buffer,
+    BufferRange,
+    Dispatch,
+    Dispatcher,
+    Image,
+    Recording,
+    Statistics,
+    TexelFormat,
+)
+from vkattn.runtime.kompute.images import Images, KomputeImage
+from vkattn.runtime.kompute.memory import KomputeBuffer, Memory
+from vkattn.runtime.kompute.pipelines import CACHED_ALGORITHMS, Pipelines
+from vkattn.runtime.kompute.session import Session
+from vkattn.runtime.kompute.transfers import Transfers
+from vkattn.runtime.kompute.windows import Windows
+from vkattn.runtime.vulkan.api import enumerate_all
+from vkattn.runtime.vulkan.instance import instance
+from vkattn.runtime.vulkan.physical import physical_devices, submission_work
+
+
+def usable_through_kompute(capabilities: Capabilities, has_images: bool) -> Capabilities:
+    """kp opens a Vulkan 1.1 device and enables no feature. Subgroup operations and storage images need none."""
+    kept = {name for name in capabilities.features if name.startswith("subgroup_")} - {"subgroup_size_control"}
+    if has_images:
+        kept |= capabilities.features & {"storage_images"}
+    limits = capabilities.limits
+    work = min(limits.submission_work, submission_work(capabilities.type, capabilities.compute_units, False))
+    return dataclasses.replace(
+        capabilities,
+        api_version=(1, 1),
+        features=frozenset(kept),
+        matrix_shapes=(),
+        limits=dataclasses.replace(limits, submission_work=work),
+    )
+
+
+def _loader_index(index: int) -> int:
+    """kp also counts the devices that are too old for vkattn."""
+    handles = enumerate_all(instance().calls.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance().handle)
+    return list(handles).index(physical_devices()[index].handle)
+
+
+class KomputeRecording(Recording):
+    def __init__(self, dispatcher: "KomputeDispatcher", dispatches: Sequence[Dispatch]) -> None:
+        self._dispatcher = dispatcher
+        self.dispatches = tuple(dispatches)
+
+    def submit(self) -> None:
+        for dispatch in self.dispatches:
+            self._dispatcher.dispatch(dispatch)
+
+
+class KomputeDispatcher(Dispatcher):
+    def __init__(self, index: int, capabilities: Capabilities) -> None:
+        self.session = session = Session(_loader_index(index))
+        self.capabilities = usable_through_kompute(capabilities, session.has_images)
+        allocations = physical_devices()[index].properties.limits.maxMemoryAllocationCount
+        self._pipelines = Pipelines(session)
+        self._memory = Memory(session, self._pipelines, self.capabilities, allocations)
+        # Vulkan wants something bound even where the shader does not look.
+        self._placeholder = session.storage_tensor(np.empty(64, np.uint32))
+        self._transfers = Transfers(session, self._pipelines, self._placeholder)
+        self._images = Images(session, self._memory, self._transfers, self.capabilities.limits.image_size_2d)
+        self._recordings: weakref.WeakSet[KomputeRecording] = weakref.WeakSet()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return self._memory.allocate(nbytes)
+
+    def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
+        self._transfers.write(cast(KomputeBuffer, buffer), offset, data, dtype)
+
+    def read(self, buffer: Buffer, offset: int, out: HostArray) -> None:
+        self._transfers.read(cast(KomputeBuffer, buffer), offset, out)
+        self._trim()
+
+    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image:
+        return self._images.create(extent, texels)
+
+    def write_image(self, image: Image, data: HostArray) -> None:
+        self._images.write(cast(KomputeImage, image), data)
+
+    def read_image(self, image: Image) -> HostArray:
+        return self._images.read(cast(KomputeImage, image))
+
+    def dispatch(self, dispatch: Dispatch) -> None:
+        self._run(dispatch)
+
+    def time(self, dispatch: Dispatch) -> Callable[[], float]:
+        """By the host's clock, with the submission's overhead: kp never resets its timestamp queries."""
+        seconds = self._run(dispatch)
+        return lambda: seconds
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+        recording = KomputeRecording(self, dispatches)
+        self._recordings.add(recording)
+        self._trim()
+        return recording
+
+    def flush(self) -> None:
+        """Nothing is ever queued."""
+
+    def synchronize(self) -> None:
+        self._transfers.check_device()
+        self._trim()
+
+    def statistics(self) -> Statistics:
+        self._trim()
+        memory = self._memory
+        return Statistics(
+            handles=memory.handle_counts() | self._pipelines.handle_counts(),
+            bytes_in_use=memory.bytes_allocated - memory.bytes_pooled,
+            bytes_pooled=memory.bytes_pooled,
+            bytes_allocated=memory.bytes_allocated,
+            peak_bytes=memory.peak_bytes,
+            pipelines_compiled=self._pipelines.compiled,
+            submissions=self.session.submissions,
+        )
+
+    def close(self) -> None:
+        self._pipelines.clear()
+        self.session.close()
+
+    def _trim(self) -> None:
+        """The cache has room for every live graph, so that a replay compiles nothing twice."""
+        self._memory.trim()
+        self._pipelines.capacity = CACHED_ALGORITHMS + sum(len(each.dispatches) for each in self._recordings)
+
+    def _run(self, dispatch: Dispatch) -> float:
+        """Returns the seconds of the dispatch itself."""
+        module = dispatch.kernel.module
+        windows = Windows(self._memory, self._transfers)
+        bound = [self._placeholder] * max((binding.index + 1 for binding in module.bindings), default=1)
+        for binding, resource in zip(module.bindings, dispatch.resources, strict=True):
+            if binding.kind not in ("buffer", "storage_image"):
+                raise UnsupportedError(f'{module.name} has a {binding.kind}, which Kompute lacks; use backend="vulkan"')
+            if isinstance(resource, BufferRange):
+                bound[binding.index] = windows.bind(resource, binding.written)
+            elif binding.kind == "storage_image":
+                bound[binding.index] = cast(KomputeImage, resource or self._unused_image).handle
+        sequence = self._pipelines.sequence(dispatch.kernel, tuple(bound), dispatch.groups, dispatch.push)
+        windows.copy_in()
+        start = time.perf_counter()
+        self.session.evaluate(sequence)
+        seconds = time.perf_counter() - start
+        windows.copy_back()
+        return seconds
+
+    @functools.cached_property
+    def _unused_image(self) -> Image:
+        return self._images.create((1, 1, 1), TexelFormat(FLOAT32, 4))
