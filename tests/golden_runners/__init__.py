@@ -41,9 +41,13 @@ class Runner:
     paths: tuple = ("buffer",)
     # The device features without which a mode does not apply.
     features: Callable = lambda mode: ()
+    # The precisions that also run with their sizes baked in, if not all: each case is then a pipeline to compile.
+    specialized: tuple = ()
 
     def modes(self):
-        return [Mode(*mode) for mode in itertools.product(self.precisions, self.paths, (False, True))]
+        modes = [Mode(*mode) for mode in itertools.product(self.precisions, self.paths, (False, True))]
+        specialized = self.specialized or self.precisions
+        return [mode for mode in modes if not mode.specialize or mode.precision in specialized]
 
 
 class Case:
