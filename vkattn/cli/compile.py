@@ -17,7 +17,7 @@ from vkattn.compiler.build import build, write_whole
 from vkattn.compiler.bundle import Bundle
 from vkattn.compiler.library import SHADER_DIR, SPIRV_DIR
 from vkattn.compiler.module import Module
-from vkattn.compiler.selection import PATHS, PRECISIONS, Selection, is_file, path_of, precision_of
+from vkattn.compiler.selection import PATHS, PRECISIONS, Selection, is_file, path_of, precisions_of
 from vkattn.compiler.toolchain import Toolchain
 from vkattn.compiler.variant import Variant
 from vkattn.compiler.variants import GROUPS
@@ -27,13 +27,16 @@ _Words = list[str] | None
 
 
 def compile_shaders(
-    shaders: Annotated[_Words, Argument(help="Groups, kernels, variants or .comp files.", show_default="all")] = None,
+    shaders: Annotated[
+        _Words, Argument(metavar="[SHADER]...", help="Groups, kernels, variants or .comp files.")
+    ] = None,
     list_only: Annotated[bool, Option("--list", help="List the bundled variants.")] = False,
     path: Annotated[str | None, Option(help=f"One of {', '.join(PATHS)}.")] = None,
     precision: Annotated[str | None, Option(help=f"One of {', '.join(PRECISIONS)}.")] = None,
     define: Annotated[_Words, Option("-D", "--define", metavar="NAME[=VALUE]", help="Define a macro.")] = None,
     include: Annotated[
-        list[Path] | None, Option("-I", "--include", exists=True, file_okay=False, help="Look here for includes.")
+        list[Path] | None,
+        Option("-I", "--include", metavar="DIR", exists=True, file_okay=False, help="Look here for includes."),
     ] = None,
     spec: Annotated[_Words, Option(metavar="NAME=VALUE", help="Bake a specialization constant in.")] = None,
     target_env: Annotated[str | None, Option(help="Such as vulkan1.3.", show_default="vulkan1.1")] = None,
@@ -72,12 +75,13 @@ def compile_shaders(
     variants = _distinct(variants)
     targets = [] if reflect and output is None and not check else _targets(variants, output)
     folders = [folder.resolve() for folder in include or ()]
-    # All are compiled before any is written, so that an error leaves no output.
-    codes = [
-        (None if is_custom or targets else _bundled_code(variant))
-        or build(Toolchain.find(), variant, SHADER_DIR, folders, baked)
-        for variant in variants
-    ]
+
+    def compiled(variant: Variant) -> bytes:
+        constants = selection.constants(variant) | baked
+        bundled = None if is_custom or constants or targets else _bundled_code(variant)
+        return bundled or build(Toolchain.find(), variant, SHADER_DIR, folders, constants)
+
+    codes = list(map(compiled, variants))  # all of them before any is written, so that an error leaves no output
     interfaces = [_interface(reflection.reflect(v.name, c)) for v, c in zip(variants, codes, strict=True) if reflect]
     _deliver(dict(zip(targets, codes, strict=False)), check=check)
     if reflect:
@@ -100,7 +104,7 @@ def _assignments(option: str, words: _Words, default: str | None = None) -> dict
 
 def _list(variants: Sequence[Variant]) -> None:
     rows = [("VARIANT", "PATH", "PRECISION", "SOURCE")]
-    rows += [(variant.name, path_of(variant), precision_of(variant), variant.source) for variant in variants]
+    rows += [(v.name, path_of(v), ",".join(precisions_of(v)) or "-", v.source) for v in variants]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

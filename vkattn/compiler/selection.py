@@ -5,28 +5,34 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from vkattn.compiler.library import load_module
 from vkattn.compiler.variant import Variant
 from vkattn.compiler.variants import GROUPS
+from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS
 from vkattn.errors import InvalidArgumentError
 
 # The macros that shaders/include/access.glsl and precision.glsl read. The first of each is the default.
 PATHS = {"buffer": (), "image": ("PATH_IMAGE",), "storage_image": ("PATH_STORAGE_IMAGE",)}
 PRECISIONS = {
     "fp32": (),
-    "fp16": ("PRECISION_FP16_STORAGE",),
+    "fp16": ("PRECISION_FP16_STORAGE",),  # short for fp16_storage
     "fp16_packed": ("PRECISION_FP16_PACKED",),
     "fp16_storage": ("PRECISION_FP16_STORAGE",),
     "fp16_packed_arithmetic": ("PRECISION_FP16_PACKED", "PRECISION_FP16_ARITHMETIC"),
     "fp16_storage_arithmetic": ("PRECISION_FP16_STORAGE", "PRECISION_FP16_ARITHMETIC"),
 }
+_FORMATS = {"fp32": FORMATS[FLOAT32], "fp16": FORMATS[FLOAT16]}
 
 
 def path_of(variant: Variant) -> str:
     return next((tag for tag in variant.tags if tag in PATHS), "buffer")
 
 
-def precision_of(variant: Variant) -> str:
-    return next((tag for tag in variant.tags if tag.startswith(("fp", "bf16"))), "fp32")
+def precisions_of(variant: Variant) -> list[str]:
+    """Those that it can be compiled in; none if it has no choice of precision."""
+    if variant.precision_is_constant:
+        return list(_FORMATS)
+    return [tag for tag in variant.tags if tag.startswith(("fp", "bf16"))]
 
 
 def all_variants() -> list[Variant]:
@@ -50,11 +56,12 @@ class Selection:
             hint = f"did you mean {close[0]}?" if close else "see `vkattn compile --list`"
             raise InvalidArgumentError(f"{name} is neither a bundled kernel nor a file; {hint}")
         named = GROUPS.get(name or "") or [v for v in all_variants() if name in (None, v.kernel, v.name)]
-        chosen = [v for v in named if self.path in (None, path_of(v)) and self.precision in (None, precision_of(v))]
+        chosen = list(filter(self._admits, named))
         if named and not chosen:
+            precisions = _listed(precision for variant in named for precision in precisions_of(variant))
             raise InvalidArgumentError(
-                f"{name or 'the bundle'} has no such variant. Its paths are {_listed(map(path_of, named))} and its "
-                f"precisions {_listed(map(precision_of, named))}; a format that is a constant is set with --spec"
+                f"{name or 'the bundle'} has no such variant. Its paths are {_listed(map(path_of, named))}, and "
+                + (f"its precisions {precisions}" if precisions else "it takes no --precision; see its --reflect")
             )
         return chosen
 
@@ -65,7 +72,7 @@ class Selection:
             return chosen
         chosen = [variant for variant in chosen if variant.name == name] or chosen
         chosen = [variant for variant in chosen if path_of(variant) == "buffer"] or chosen
-        return [variant for variant in chosen if precision_of(variant) == "fp32"] or chosen
+        return [variant for variant in chosen if "fp32" in precisions_of(variant)] or chosen
 
     def of_file(self, name: str) -> Variant:
         defines: dict[str, str | int] = {}
@@ -75,6 +82,18 @@ class Selection:
             defines |= dict.fromkeys(table.get(value or "", ()), 1)
         source = Path(name)
         return Variant(source.stem, str(source.parent.resolve() / source.name), defines)
+
+    def constants(self, variant: Variant) -> dict[str, str]:
+        """What to bake into a variant whose precision is not fixed by a macro."""
+        if self.precision is None or not variant.precision_is_constant:
+            return {}
+        names = [name for name in load_module(variant.name).constants if name.endswith("format")]
+        return dict.fromkeys(names, str(_FORMATS[self.precision]))
+
+    def _admits(self, variant: Variant) -> bool:
+        precisions = precisions_of(variant) or ["fp32"]
+        precisions += ["fp16"] if "fp16_storage" in precisions else []
+        return self.path in (None, path_of(variant)) and self.precision in (None, *precisions)
 
 
 def _bundled_names() -> set[str]:

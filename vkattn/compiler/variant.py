@@ -13,6 +13,7 @@ class Variant:
     defines: Mapping[str, str | int] = field(default_factory=dict)
     target: str = "vulkan1.1"  # what every driver, and Kompute, accepts
     optimize: bool = True  # turn off where spirv-opt mishandles the shader
+    precision_is_constant: bool = False  # it is fp32 or fp16 by its specialization constants named *format
 
     @property
     def kernel(self) -> str:

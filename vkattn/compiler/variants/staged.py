@@ -22,4 +22,6 @@ _KERNELS = (
     "dense_mask",
 )
 
-VARIANTS: tuple[Variant, ...] = tuple(Variant(name, f"staged/{name}.comp") for name in _KERNELS)
+VARIANTS: tuple[Variant, ...] = tuple(
+    Variant(name, f"staged/{name}.comp", precision_is_constant=True) for name in _KERNELS
+)
