@@ -10,19 +10,30 @@ from vkattn.errors import (
     UnsupportedError,
     VkattnError,
 )
+from vkattn.ops.attention import attention
+from vkattn.ops.device_info import DeviceInfo, devices
+from vkattn.ops.kv_cache import KVCache
+from vkattn.ops.merge import merge_states
+from vkattn.ops.multihead import multihead_attention
 from vkattn.runtime.device import Device, default_device
 from vkattn.tensor import Tensor
 
 __all__ = [
     "Device",
+    "DeviceInfo",
     "DeviceLostError",
     "InvalidArgumentError",
+    "KVCache",
     "NoDeviceError",
     "OutOfMemoryError",
     "ShaderCompileError",
     "Tensor",
     "UnsupportedError",
     "VkattnError",
+    "attention",
     "default_device",
+    "devices",
+    "merge_states",
+    "multihead_attention",
     "to_device",
 ]

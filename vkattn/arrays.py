@@ -42,7 +42,9 @@ def _from_torch(value: Any, name: str) -> HostArray:
     if value.device.type != "cpu":
         raise InvalidArgumentError(f"{name} is on {value.device}; move it with .cpu()")
     value = value.detach()
-    array: HostArray = value.view(torch.int16).numpy().view(BFLOAT16) if value.dtype == torch.bfloat16 else value.numpy()
+    array: HostArray = (
+        value.view(torch.int16).numpy().view(BFLOAT16) if value.dtype == torch.bfloat16 else value.numpy()
+    )
     return array
 
 
@@ -87,13 +89,18 @@ def upload(array: HostArray, device: Device, name: str) -> Tensor:
     return tensor
 
 
-def resident(array: Array, device: Device, name: str, *, dense_rows: bool = True) -> Tensor:
-    """`array` on the device. Broadcast axes of a host array stay unexpanded: the last only if not `dense_rows`."""
-    if isinstance(array, Tensor):
-        return array
+def unexpanded(array: HostArray, *, dense_rows: bool) -> HostArray:
+    """`array` with one element along each axis that it was broadcast along: the last only if not `dense_rows`."""
     last = array.ndim - 1 if dense_rows else None
     keep = [slice(0, 1) if stride == 0 and axis != last else slice(None) for axis, stride in enumerate(array.strides)]
-    tensor = upload(array[(*keep, ...)], device, name)
+    return array[tuple(keep)] if keep else array
+
+
+def resident(array: Array, device: Device, name: str, *, dense_rows: bool = True) -> Tensor:
+    """`array` on the device, its broadcast axes unexpanded."""
+    if isinstance(array, Tensor):
+        return array
+    tensor = upload(unexpanded(array, dense_rows=dense_rows), device, name)
     return tensor if tensor.shape == array.shape else tensor.broadcast_to(array.shape)
 
 

@@ -1,5 +1,7 @@
 """Integer rounding."""
 
+from collections.abc import Iterator
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
@@ -17,3 +19,14 @@ def next_power_of_two(value: int) -> int:
 def previous_power_of_two(value: int) -> int:
     """The largest power of two that is at most `value`, and at least 1."""
     return 1 << max(value.bit_length() - 1, 0)
+
+
+def spans(size: int, step: int) -> Iterator[tuple[int, int]]:
+    """The (start, length) of each stretch when `size` items are taken `step` at a time."""
+    return ((start, min(step, size - start)) for start in range(0, size, step))
+
+
+def halves(size: int, unit: int = 1) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Two (start, length) ranges that cover `size`, the first a multiple of `unit` where it can be."""
+    first = size // 2 // unit * unit or (unit if unit < size else size // 2)
+    return (0, first), (first, size - first)

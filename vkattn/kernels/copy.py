@@ -4,7 +4,7 @@ import numpy as np
 
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS, DType
 from vkattn.errors import InvalidArgumentError
-from vkattn.integers import ceil_div
+from vkattn.integers import ceil_div, halves
 from vkattn.kernels.launch import launch, specialize
 from vkattn.tensor import Tensor
 
@@ -41,8 +41,7 @@ def _run(source: Tensor | None, target: Tensor, fill_bits: int) -> None:
     most_elements = limits.workgroup_count[0] * limits.workgroup_count[1] * _THREADS
     if widest.span_bytes > limits.binding_reach or target.size > most_elements:
         axis = widest.widest_axis if widest.span_bytes > limits.binding_reach else target.widest_axis
-        size = target.shape[axis]
-        for start, length in ((0, size // 2), (size // 2, size - size // 2)):
+        for start, length in halves(target.shape[axis]):
             _run(source and source.narrow(axis, start, length), target.narrow(axis, start, length), fill_bits)
         return
 
@@ -71,6 +70,10 @@ def _run(source: Tensor | None, target: Tensor, fill_bits: int) -> None:
     rows = ceil_div(groups, limits.workgroup_count[0])
     push = {"count": target.size, "fill_bits": fill_bits}
     for axis in range(4):
-        push |= {f"size{axis}": shape[axis], f"source{axis}": source_strides[axis], f"target{axis}": target_strides[axis]}
+        push |= {
+            f"size{axis}": shape[axis],
+            f"source{axis}": source_strides[axis],
+            f"target{axis}": target_strides[axis],
+        }
     bindings = {"source": source, "target": target}
     launch(target.device, kernel, (ceil_div(groups, rows), rows, 1), bindings, push, loops=0, work=16 * target.size)

@@ -40,6 +40,16 @@ def _specialize(shader: str, constants: tuple[tuple[str, Scalar], ...], subgroup
     return Kernel(module, dict(constants), subgroup_size)
 
 
+def row_strides(name: str, tensor: Tensor) -> dict[str, Scalar]:
+    """The push constants of a view [B,H,L,·]. The stride of an axis of one is never used, and may not fit 32 bits."""
+    (items, heads, rows, *_), strides = tensor.shape, tensor.strides
+    return {
+        name + "_batch": strides[0] * (items > 1),
+        name + "_head": strides[1] * (heads > 1),
+        name + "_row": strides[2] * (rows > 1),
+    }
+
+
 class _Needs(NamedTuple):
     workgroup_size: tuple[int, int, int]
     shared_bytes: int

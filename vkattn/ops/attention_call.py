@@ -27,3 +27,16 @@ class AttentionCall:
     sinks: Tensor | None = None  # fp32 [H]
     alibi_slopes: Tensor | None = None  # fp32 [H]
     block_table: Tensor | None = None  # int32 [B, pages per item]
+    # A large call is cut into parts. These say where this one starts, for the arrays that are not cut.
+    first_item: int = 0
+    first_head: int = 0
+    position: int = 0  # of its first query, less what `q_offset` or `kv_lens` add on the device
+
+    @property
+    def keys(self) -> int:
+        return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def bounds(self) -> tuple[int | None, int | None]:
+        """The window, with causality as a right bound."""
+        return self.window[0], 0 if self.causal else self.window[1]

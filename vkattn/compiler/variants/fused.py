@@ -3,6 +3,12 @@
 from vkattn.compiler.variant import Variant
 
 VARIANTS: tuple[Variant, ...] = (
+    Variant("coopmat.fp16", "fused/coopmat.comp", target="vulkan1.3"),
+    Variant("coopmat.bf16", "fused/coopmat.comp", {"BF16": 1}, target="vulkan1.3"),
+    Variant("portable", "fused/portable.comp"),
+    Variant("decode", "fused/decode.comp"),
+    Variant("merge", "fused/merge.comp"),
+    Variant("append", "fused/append.comp"),
     Variant("copy", "fused/copy.comp"),
     Variant("matrix_order.fp16", "fused/matrix_order.comp", target="vulkan1.3"),
     Variant("matrix_order.bf16", "fused/matrix_order.comp", {"BF16": 1}, target="vulkan1.3"),

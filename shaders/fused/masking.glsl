@@ -1,0 +1,69 @@
+// From the product q·k to a score: scale, softcap, bias, masks and ALiBi. Include problem.glsl first.
+
+const bool HAS_MASK = MASK_FORMAT != FORMAT_NONE;
+const bool HAS_BIAS = BIAS_FORMAT != FORMAT_NONE;
+// Without these, a score within reach is just the scaled product.
+bool scores_are_adjusted() {
+    return HAS_SOFTCAP || HAS_ALIBI || HAS_BIAS || PART_OF_POOL || (HAS_MASK && !MASK_IS_PER_KEY);
+}
+
+// What a row's scores have in common.
+struct RowRules {
+    ivec2 reach;
+    int position;
+    float slope;
+    uint mask_start, bias_start;
+};
+
+uint start_in(uvec4 strides, Row row) { return row.item * strides.x + row.head * strides.y + row.query * strides.z; }
+
+RowRules rules_of(Row row) {
+    return RowRules(keys_in_reach(row), position_of(row), HAS_ALIBI ? alibi_slopes[p.first_head + row.head] : 0,
+                    HAS_MASK ? p.mask_offset + start_in(extras.mask_strides, row) : 0,
+                    HAS_BIAS ? p.bias_offset + start_in(extras.bias_strides, row) : 0);
+}
+
+// The mask as a term of the score.
+float mask_term(uint start, int key_index) {
+    uint index = start + uint(min(key_index, key_count - 1)) * extras.mask_strides.w;
+    if (MASK_FORMAT == FORMAT_BOOL) return LOAD_BOOL(mask, index) ? 0 : HIDDEN;
+    return LOAD_ELEMENT(mask, MASK_FORMAT, index);
+}
+
+// Not to be fused with the subtraction of the top: for huge scores the rounding error alone would overflow exp.
+float scaled(float product) {
+    precise float score = product * p.scale;
+    return score;
+}
+
+float score_of(float product, RowRules rules, int key_index) {
+    float score = scaled(product);
+    bool hidden = key_index >= rules.reach.y || (HAS_LEFT_BOUND && key_index < rules.reach.x);
+    if (HAS_SOFTCAP) {
+        precise float capped = p.softcap * careful_tanh(score * (1 / p.softcap));
+        score = capped;
+    }
+    if (HAS_BIAS) {
+        uint index = rules.bias_start + uint(min(key_index, key_count - 1)) * extras.bias_strides.w;
+        float term = LOAD_ELEMENT(bias, BIAS_FORMAT, index);
+        hidden = hidden || term < LOWEST;
+        score += term;
+    }
+    if (HAS_MASK) {
+        float term = mask_term(rules.mask_start, key_index);
+        hidden = hidden || term < LOWEST;
+        if (MASK_FORMAT != FORMAT_BOOL) score += term;
+    }
+    if (HAS_ALIBI) score -= rules.slope * float(abs(rules.position - key_index));
+    if (PART_OF_POOL) hidden = hidden || !is_bound(min(key_index, key_count - 1));
+    return hidden ? HIDDEN : score;
+}
+
+// Whether some, and whether all, of the tile's keys are within reach of the rows `first` to `last`.
+bool tile_is_reached(uint first, uint last, int tile) {
+    return first < p.rows && tile < keys_in_reach(row_at(last)).y && tile + int(TILE_KEYS) > keys_in_reach(row_at(first)).x;
+}
+
+bool tile_is_inside(uint first, uint last, int tile) {
+    return tile + int(TILE_KEYS) <= keys_in_reach(row_at(first)).y && tile >= keys_in_reach(row_at(last)).x;
+}

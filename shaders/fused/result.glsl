@@ -1,0 +1,80 @@
+// Where a row of attention ends: its result and LSE, or a partial result for merge.comp.
+// The including shader's push constants have result_offset, result_batch, result_head, result_row, lse_offset,
+// lse_batch, lse_head and first_head.
+#include "elements.glsl"
+#include "softmax.glsl"
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 1) const uint THREADS = 128;  // equal to constant 0
+layout(constant_id = 2) const uint VALUE_DIM = 128;
+layout(constant_id = 3) const uint RESULT_FORMAT = FORMAT_FP16;
+layout(constant_id = 4) const bool RESULT_IN_PAIRS = true;  // rows start and end on even elements
+layout(constant_id = 5) const bool PARTIAL = false;
+layout(constant_id = 6) const bool HAS_LSE = false;
+layout(constant_id = 7) const bool HAS_SINKS = false;
+
+layout(binding = 0) buffer Result { uint result[]; };
+layout(binding = 1) writeonly buffer Lse { float lse[]; };
+layout(binding = 2) readonly buffer Sinks { float sinks[]; };
+
+// A partial result is fp32: the weighted values, padded to whole vectors, then top and the sum of weights.
+// An LSE would not do, since beside a score of LOWEST it no longer tells how many keys there were.
+const uint RECORD_VALUES = CEIL_DIV(VALUE_DIM, 4) * 4;
+const uint RECORD = RECORD_VALUES + 4;
+
+struct Row {
+    uint item, head, query;
+};
+
+uint result_start(Row row, uint split) {
+    return p.result_offset + row.item * p.result_batch + row.head * p.result_head + row.query * p.result_row +
+           (PARTIAL ? split * RECORD : 0);
+}
+
+// The factor that turns the row's weighted values into what is stored. One invocation per row is the `writer`.
+float finish_row(Row row, uint start, float top, float sum, bool writer) {
+    if (PARTIAL) {
+        if (writer) {
+            result[start + RECORD_VALUES] = floatBitsToUint(top);
+            result[start + RECORD_VALUES + 1] = floatBitsToUint(sum);
+        }
+        return 1;
+    }
+    float share = sum == 0 ? 0 : 1;
+    if (HAS_SINKS) {
+        float sink = sinks[p.first_head + row.head];
+        float new_top = max(top, sink);
+        share *= weight_of(top, new_top);
+        sum = sum * share + weight_of(sink, new_top);
+        top = new_top;
+    }
+    if (HAS_LSE && writer) {
+        lse[p.lse_offset + row.item * p.lse_batch + row.head * p.lse_head + row.query] =
+            sum == 0 ? MINUS_INFINITY : top + log(sum);
+    }
+    return sum == 0 ? 0 : share / sum;
+}
+
+// A row with no visible key is 0, even if the hidden values are not finite. The matrix units get weights rounded
+// after they were summed, which can lift a mean of fp16's largest values just past them.
+vec2 finished(vec2 weighted, float factor) {
+    vec2 pair = factor == 0 ? vec2(0) : weighted * factor;
+    if (RESULT_FORMAT != FORMAT_FP16) return pair;
+    return mix(pair, clamp(pair, -65504, 65504), lessThan(abs(pair), vec2(65600)));
+}
+
+// Columns `column`, which is even, and `column` + 1, where the row has them.
+void store_pair(uint start, uint column, vec2 pair) {
+    if (column >= VALUE_DIM) return;
+    if (RESULT_FORMAT != FORMAT_FP32 && RESULT_IN_PAIRS) {
+        result[(start + column) >> 1] = pack_pair(RESULT_FORMAT, pair);
+        return;
+    }
+    STORE_ELEMENT(result, RESULT_FORMAT, start + column, pair.x)
+    if (VALUE_DIM % 2 == 0 || column + 1 < VALUE_DIM) STORE_ELEMENT(result, RESULT_FORMAT, start + column + 1, pair.y)
+}
+
+void store_quad(uint start, uint column, vec4 weighted, float factor) {
+    store_pair(start, column, finished(weighted.xy, factor));
+    store_pair(start, column + 2, finished(weighted.zw, factor));
+}

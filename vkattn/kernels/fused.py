@@ -1,0 +1,185 @@
+"""Launches the fused attention kernels, and the merge of their partial results."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from vkattn.compiler.module import Scalar
+from vkattn.dtypes import FORMATS, INT32, NO_FORMAT
+from vkattn.integers import ceil_div, round_up
+from vkattn.kernels.launch import launch, row_strides, specialize
+from vkattn.ops.attention_call import AttentionCall
+from vkattn.runtime.device import Device
+from vkattn.tensor import Tensor
+
+UNBOUNDED = 2**30  # a side of a window that no distance reaches
+
+
+class KeyPiece(NamedTuple):
+    """The keys that one dispatch takes. With pages, only those in the given pages of the pool."""
+
+    first_key: int
+    keys: int
+    splits: int
+    first_page: int = 0
+    pages: int = 0
+
+
+def record_floats(value_dim: int) -> int:
+    """The size of one row's partial result: its weighted values, its top score and its sum of weights."""
+    return round_up(value_dim, 4) + 4
+
+
+def _is_multiple(tensor: Tensor, row: int, unit: int) -> bool:
+    """Whether every row starts and ends on a multiple of `unit` elements."""
+    (items, heads, rows, _), strides = tensor.shape, tensor.strides
+    steps = (strides[0] * (items > 1), strides[1] * (heads > 1), strides[2] * (rows > 1))
+    return math.gcd(row, tensor.offset, *steps) % unit == 0
+
+
+def _result_interface(
+    result: Tensor, value_dim: int, partial: bool, lse: Tensor | None, sinks: Tensor | None
+) -> tuple[dict[str, Scalar], dict[str, Scalar]]:
+    """The specialization constants and push constants of shaders/fused/result.glsl."""
+    constants: dict[str, Scalar] = {
+        "VALUE_DIM": value_dim,
+        "RESULT_FORMAT": FORMATS[result.dtype],
+        "RESULT_IN_PAIRS": partial or _is_multiple(result, value_dim, 2),
+        "PARTIAL": partial,
+        "HAS_LSE": lse is not None,
+        "HAS_SINKS": sinks is not None,
+    }
+    return constants, row_strides("result", result) | (
+        row_strides("lse", lse) if lse else {"lse_batch": 0, "lse_head": 0}
+    )
+
+
+def _extras(call: AttentionCall, piece: KeyPiece) -> Tensor | None:
+    if call.mask is None and call.bias is None and call.block_table is None:
+        return None
+    words: list[int] = []
+    for term in (call.mask, call.bias):
+        words += (
+            [stride * (size > 1) for size, stride in zip(term.shape, term.strides, strict=True)] if term else [0] * 4
+        )
+    words += [call.block_table.strides[0] if call.block_table else 0, piece.first_page, piece.pages, 0]
+    device = call.device
+    return device.memo("extras", lambda: functools.lru_cache(256)(functools.partial(_upload_words, device)))(*words)
+
+
+def _upload_words(device: Device, *words: int) -> Tensor:
+    tensor = Tensor.empty(device, (len(words),), INT32)
+    device.upload(tensor.buffer, 0, np.array(words), INT32)
+    return tensor
+
+
+def attend(
+    call: AttentionCall,
+    shader: str,
+    tiles: Mapping[str, int],
+    subgroup_size: int | None,
+    piece: KeyPiece,
+    partials: Tensor | None,
+    *,
+    loops: int,
+    work: int,
+) -> None:
+    """One dispatch: into `partials`, [B,H,Lq,splits × record], or else straight into the call's outputs."""
+    q, k, v, mask, bias = call.q, call.k, call.v, call.mask, call.bias
+    items, heads, queries, head_dim = q.shape
+    value_dim = call.out.shape[3]
+    extras = _extras(call, piece)
+    if call.block_table is not None:
+        k, v = k.narrow(0, piece.first_page, piece.pages), v.narrow(0, piece.first_page, piece.pages)
+    elif piece.keys != k.shape[2]:
+        k, v = k.narrow(2, piece.first_key, piece.keys), v.narrow(2, piece.first_key, piece.keys)
+    mask, bias = (term and term.narrow(3, piece.first_key, piece.keys) for term in (mask, bias))
+    result, lse, sinks = (call.out, call.lse, call.sinks) if partials is None else (partials, None, None)
+    group = heads // k.shape[1]
+    left, right = call.bounds
+    per_item = call.q_offset if isinstance(call.q_offset, Tensor) else None
+    from_lengths = call.q_offset is None and call.kv_lens is not None
+
+    constants, push = _result_interface(result, value_dim, partials is not None, lse, sinks)
+    constants |= tiles
+    constants |= {
+        "HEAD_DIM": head_dim,
+        "GROUP": group,
+        "QUERY_FORMAT": FORMATS[q.dtype],
+        "KV_FORMAT": FORMATS[k.dtype],
+        "QUERY_IN_CHUNKS": _is_multiple(q, head_dim, 8),
+        "KV_IN_CHUNKS": _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
+        "POSITIONS": 2 if per_item else 1 if from_lengths else 0,
+        "HAS_LENGTHS": call.kv_lens is not None,
+        "HAS_LEFT_BOUND": left is not None,
+        "HAS_SOFTCAP": call.softcap is not None,
+        "HAS_ALIBI": call.alibi_slopes is not None,
+        "MASK_FORMAT": FORMATS[mask.dtype] if mask else NO_FORMAT,
+        "MASK_IS_PER_KEY": mask is not None and mask.strides[1] == 0 and mask.strides[2] == 0,
+        "BIAS_FORMAT": FORMATS[bias.dtype] if bias else NO_FORMAT,
+        "PAGE_SIZE": k.shape[2] if call.block_table else 0,
+        "PART_OF_POOL": call.block_table is not None and piece.pages < call.k.shape[0],
+    }
+    push |= row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
+    push |= {
+        "first_item": call.first_item,
+        "first_head": call.first_head,
+        "rows": queries * group,
+        "first_key": piece.first_key,
+        "keys": piece.keys,
+        "position": call.position,
+        "window_left": UNBOUNDED if left is None else min(left, UNBOUNDED),
+        "window_right": UNBOUNDED if right is None else min(right, UNBOUNDED),
+        "splits": piece.splits,
+        "scale": call.scale,
+        "softcap": call.softcap or 0.0,
+    }
+    bindings = {
+        "result": result,
+        "lse": lse,
+        "sinks": sinks,
+        "query": q,
+        "key": k,
+        "value": v,
+        "mask": mask,
+        "bias": bias,
+        "kv_lens": call.kv_lens,
+        "q_offsets": per_item,
+        "alibi_slopes": call.alibi_slopes,
+        "block_table": call.block_table,
+        "extras": extras,
+    }
+    blocks = ceil_div(queries * group, tiles["BLOCK_ROWS"]) * ceil_div(value_dim, tiles["SLICE_COLUMNS"])
+    groups = (blocks * piece.splits, k.shape[1], items)
+    launch(call.device, specialize(shader, constants, subgroup_size), groups, bindings, push, loops=loops, work=work)
+
+
+def merge(
+    partials: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    shape: tuple[int, int, int],
+    *,
+    sinks: Tensor | None = None,
+    first_head: int = 0,
+    from_lse: bool = False,
+) -> None:
+    """Join `partials` [B,H,Lq,parts × record] into `out`. `shape` is the planner's `MergeShape`."""
+    items, heads, queries, value_dim = out.shape
+    teams, quads, at_once = shape
+    parts = partials.shape[3] // record_floats(value_dim)
+    constants, push = _result_interface(out, value_dim, False, lse, sinks)
+    threads = teams * quads
+    constants |= {"local_size_x": threads, "THREADS": threads, "TEAMS": teams, "AT_ONCE": at_once, "FROM_LSE": from_lse}
+    launch(
+        out.device,
+        specialize("merge", constants),
+        (queries * ceil_div(value_dim, 4 * quads), heads, items),
+        {"result": out, "lse": lse, "sinks": sinks, "partials": partials},
+        push | row_strides("partials", partials) | {"first_head": first_head, "parts": parts},
+        loops=64 + ceil_div(parts, teams),
+        work=8 * partials.size,
+    )

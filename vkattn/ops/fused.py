@@ -1,0 +1,110 @@
+"""Runs an attention call on a fused kernel, in as many dispatches as the device's limits ask for."""
+
+from vkattn.dtypes import FLOAT32
+from vkattn.integers import ceil_div
+from vkattn.kernels import fused
+from vkattn.kernels.fused import KeyPiece
+from vkattn.ops.attention_call import AttentionCall
+from vkattn.ops.cutting import HEADS, ITEMS, QUERIES, axis_too_wide, cut
+from vkattn.planning.splits import key_splits, keys_per_dispatch, loops_of, merge_shape
+from vkattn.planning.tiling import Tiling
+from vkattn.tensor import Tensor
+
+_MOST_PARTIAL_BYTES = 64 << 20  # keeps scratch memory bounded, however the keys are split
+_SLOWER_WITHOUT_MATRICES = 8
+
+
+def attend(call: AttentionCall, tiling: Tiling) -> None:
+    queries = call.q.shape[2]
+    if isinstance(call.q_offset, int):
+        call.position = call.q_offset
+    elif call.q_offset is None:
+        call.position = -queries if call.kv_lens else call.keys - queries
+    _attend_part(call, tiling, _pieces(call, tiling))
+
+
+def _work_per_score(call: AttentionCall, tiling: Tiling) -> int:
+    slices = ceil_div(call.out.shape[3], tiling.columns)
+    work = 2 * slices * (call.q.shape[3] + tiling.columns + 16)
+    has_matrices = "cooperative_matrix" in call.device.capabilities.features
+    return work * (_SLOWER_WITHOUT_MATRICES if has_matrices and "M" not in tiling.own_constants else 1)
+
+
+def _keys_in_reach(call: AttentionCall, tiling: Tiling, keys: int) -> int:
+    """How many of `keys` one block of rows may see."""
+    left, right = call.bounds
+    return keys if left is None or right is None else min(keys, left + right + tiling.rows)
+
+
+def _pieces(call: AttentionCall, tiling: Tiling) -> list[KeyPiece]:
+    capabilities = call.device.capabilities
+    k, v, keys = call.k, call.v, call.keys
+    items, heads, queries, _ = call.q.shape
+    pools = [(0, 0)]
+    key_bytes = 4  # of a mask
+    if call.block_table is None:
+        key_bytes = max(key_bytes, max(k.strides[2], v.strides[2]) * k.dtype.itemsize)
+    else:
+        page_bytes = max(k.strides[0], v.strides[0], 1) * k.dtype.itemsize
+        step = max(1, capabilities.limits.binding_reach // page_bytes)
+        pools = [(first, min(step, k.shape[0] - first)) for first in range(0, k.shape[0], step)]
+    step = keys_per_dispatch(capabilities.limits, tiling, key_bytes, tiling.rows * _work_per_score(call, tiling))
+    blocks = ceil_div(queries * heads // k.shape[1], tiling.rows) * ceil_div(call.out.shape[3], tiling.columns)
+    pieces = []
+    for first in range(0, max(keys, 1), step):
+        count = min(step, keys - first)
+        splits = key_splits(capabilities, tiling, items * k.shape[1] * blocks, _keys_in_reach(call, tiling, count))
+        pieces += [KeyPiece(first, count, splits, *pool) for pool in pools]
+    return pieces
+
+
+def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) -> None:
+    limits = call.device.capabilities.limits
+    items, heads, queries, value_dim = call.out.shape
+    group = heads // call.k.shape[1]
+    parts = sum(piece.splits for piece in pieces)
+    record = fused.record_floats(value_dim)
+    merging = merge_shape(limits, parts, value_dim)
+    blocks = ceil_div(queries * group, tiling.rows)
+    work_per_key = items * call.k.shape[1] * blocks * tiling.rows * _work_per_score(call, tiling)
+
+    across = blocks * ceil_div(value_dim, tiling.columns) * max(piece.splits for piece in pieces)
+    if parts > 1:
+        across = max(across, queries * ceil_div(value_dim, 4 * merging.quads))
+    too_long = work_per_key * _keys_in_reach(call, tiling, pieces[0].keys) > limits.submission_work
+    scratch_bytes = (parts > 1) * items * heads * queries * parts * record * 4
+    axis = axis_too_wide(call, pieces[0].keys, pieces[0].pages)
+    if axis is not None:
+        pass
+    elif items > limits.workgroup_count[2]:
+        axis = ITEMS
+    elif (heads if parts > 1 else heads // group) > limits.workgroup_count[1]:
+        axis = HEADS
+    elif across > limits.workgroup_count[0]:
+        axis = QUERIES if queries > 1 else HEADS
+    elif scratch_bytes > min(_MOST_PARTIAL_BYTES, limits.binding_reach):
+        axis = ITEMS if items > 1 else HEADS if heads > 1 else QUERIES
+    elif too_long and items * call.k.shape[1] * blocks > 1:
+        axis = ITEMS if items > 1 else HEADS if heads > group else QUERIES
+    if axis is not None and call.q.shape[axis] > 1:
+        for half in cut(call, axis, tiling.rows):
+            _attend_part(half, tiling, pieces)
+        return
+
+    partials = Tensor.empty(call.device, (items, heads, queries, parts * record), FLOAT32) if parts > 1 else None
+    first = 0
+    for piece in pieces:
+        reach = _keys_in_reach(call, tiling, piece.keys)
+        fused.attend(
+            call,
+            tiling.shader,
+            tiling.constants,
+            tiling.subgroup_size,
+            piece,
+            partials and partials.narrow(3, first * record, piece.splits * record),
+            loops=loops_of(tiling, reach, piece.splits),
+            work=work_per_key * reach,
+        )
+        first += piece.splits
+    if partials is not None:
+        fused.merge(partials, call.out, call.lse, merging, sinks=call.sinks, first_head=call.first_head)

@@ -1,0 +1,286 @@
+"""`vkattn.KVCache`."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from vkattn.arrays import Array, ArrayLike, as_array, common_device, resident, upload
+from vkattn.dtypes import DEVICE_FLOATS, INT32, Q8_0, UINT32, DType, HostArray
+from vkattn.errors import InvalidArgumentError, UnsupportedError
+from vkattn.integers import round_up
+from vkattn.kernels.append import append, row_size
+from vkattn.kernels.copy import copy, dense
+from vkattn.ops.attention import attend, check_head_dim, check_size, head_major
+from vkattn.ops.attention_options import MOST_TOKENS, check_integers, check_options, is_integer
+from vkattn.ops.cache_lengths import CacheLengths
+from vkattn.planning.routes import FUSED_ROUTES
+from vkattn.runtime.device import Device
+from vkattn.runtime.graph import Graph
+from vkattn.tensor import Tensor, dense_strides
+
+_FIRST_CAPACITY = 256
+_KEY_STEP = 256  # plans are made for lengths rounded up to this, and so serve many steps
+
+
+class KVCache:
+    """Keys and values that stay on the device, with one length per item.
+
+    Args:
+        batch, kv_heads, head_dim: k is [batch, kv_heads, tokens, head_dim].
+        value_dim: v's last axis; `head_dim` by default.
+        dtype: How tokens are stored: "float32", "float16", "bfloat16" or "q8_0".
+        capacity: The most tokens per item. Without it the cache doubles as needed, except in a replayed graph.
+    """
+
+    def __init__(
+        self,
+        batch: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        value_dim: int | None = None,
+        dtype: Any = "float16",
+        capacity: int | None = None,
+        device: Device | None = None,
+    ) -> None:
+        self.batch = _positive(batch, "batch")
+        self.kv_heads = _positive(kv_heads, "kv_heads")
+        self.head_dim = _positive(head_dim, "head_dim")
+        self.value_dim = self.head_dim if value_dim is None else _positive(value_dim, "value_dim")
+        check_head_dim(self.head_dim, "head_dim")
+        check_head_dim(self.value_dim, "value_dim")
+        self._stored = _storage_dtype(dtype)
+        self.dtype = "q8_0" if self._stored == Q8_0 else self._stored.name
+        self._grows = capacity is None
+        capacity = _FIRST_CAPACITY if capacity is None else _positive(capacity, "capacity")
+        self.device = common_device(device, {})
+        with self.device.unobserved():
+            self._k, self._v = self._allocate(capacity)
+            self._lengths = CacheLengths(self.device, self.batch, capacity)
+
+    @property
+    def capacity(self) -> int:
+        """The tokens per item that there is room for now."""
+        return self._k.shape[2]
+
+    @property
+    def lengths(self) -> HostArray:
+        """Each item's number of tokens."""
+        with self.device.operation():
+            return self._lengths.read()
+
+    def append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike = None) -> None:
+        """Add k [B,Hk,S,D] and v [B,Hk,S,Dv]. `counts` says how many of the S tokens are real, per item: the first.
+
+        If they do not fit, this raises and the cache stays as it was.
+        """
+        k, v = head_major(k, "k", "bhsd"), head_major(v, "v", "bhsd")
+        tokens = k.shape[2]
+        for name, array, size in (("k", k, self.head_dim), ("v", v, self.value_dim)):
+            if array.shape != (self.batch, self.kv_heads, tokens, size):
+                wanted = f"({self.batch}, {self.kv_heads}, {'tokens' if name == 'k' else tokens}, {size})"
+                raise InvalidArgumentError(f"{name} has shape {array.shape}; this cache takes {wanted}")
+            check_size(array, name, self.device)
+        if k.dtype != v.dtype:
+            raise InvalidArgumentError(f"v is {v.dtype} and k is {k.dtype}; convert them to one dtype")
+        counts = None if counts is None else check_integers(counts, "counts", self.batch, 0, tokens)
+        device = common_device(self.device, {"k": k, "v": v, "counts": counts})
+        if tokens == 0:
+            return
+        with device.operation():
+            graph = device.capturing
+            added = counts.astype(np.int64) if isinstance(counts, np.ndarray) else tokens
+            self._make_room(added, counts if graph is None else None)
+            on_device = upload(counts, device, "counts") if isinstance(counts, np.ndarray) else counts
+            new_k, new_v = resident(k, device, "k"), resident(v, device, "v")
+            lengths, exact = self._lengths, not isinstance(counts, Tensor)
+            try:
+                append(new_k, new_v, self._k, self._v, lengths.with_flag, on_device and dense(on_device, INT32))
+            except BaseException:
+                lengths.advance(added, exact=False)  # an interrupt may come before or after the device has it
+                raise
+            if graph is None:
+                lengths.advance(added, exact=exact)
+            else:
+                self._join(graph)
+                graph.before_replay(lambda: lengths.advance(added, exact=exact))
+
+    def attend(
+        self,
+        q: ArrayLike,
+        *,
+        causal: bool = True,
+        layout: str = "bhsd",
+        return_lse: bool = False,
+        out: ArrayLike = None,
+        kernel: str = "auto",
+        **options: Any,
+    ) -> Any:
+        """`attention` of q, in any float dtype, over each item's tokens. By default q's last token is the newest.
+
+        `options` are those of `attention`, but for `kv_lens` and `block_table`. `layout` applies to q and the result.
+        The last axis of a mask or bias is at least the longest length; inside `capture()`, the capacity.
+        """
+        like, q = q, head_major(q, "q", layout)
+        batch, heads, queries, head_dim = q.shape
+        if batch != self.batch or heads % self.kv_heads or head_dim != self.head_dim:
+            raise InvalidArgumentError(
+                f"q has {batch} items and {heads} heads of size {head_dim}; this cache needs {self.batch} items and "
+                f"a multiple of {self.kv_heads} heads of size {self.head_dim}"
+            )
+        device = common_device(options.pop("device", None), {"the cache": self._k})
+        for name in ("kv_lens", "block_table"):
+            if options.pop(name, None) is not None:
+                raise InvalidArgumentError(f"{name} is given, but a KVCache knows its own tokens; leave it out")
+        with device.operation():
+            graph = device.capturing
+            # The ported kernels take no lengths, so they serve a cache whose items are equally long.
+            uniform = kernel not in ("auto", *FUSED_ROUTES) and graph is None and np.ptp(self._lengths.read()) == 0
+            keys = self._lengths.longest_bound if uniform else self._keys_for(options)
+            for name in ("mask", "bias") if uniform else ():
+                if options.get(name) is not None:
+                    options[name] = _first_keys(as_array(options[name], name), keys)
+            checked = check_options((batch, heads, queries, keys), head_dim, causal=causal, **options)
+            checked.kv_lens = None if uniform else self._lengths.on_device
+            if graph is not None:
+                self._join(graph)
+            k, v = self._k.narrow(2, 0, keys), self._v.narrow(2, 0, keys)
+            if self._stored != Q8_0:
+                k, v = k.narrow(3, 0, self.head_dim), v.narrow(3, 0, self.value_dim)
+            return attend(like, q, k, v, self.value_dim, keys, checked, layout, return_lse, out, kernel, device)
+
+    def truncate(self, length: ArrayLike) -> None:
+        """Drop the tokens from `length` on: an int, or one per item. An item that is shorter stays as it is."""
+        self._refuse_in_capture("truncate")
+        limit = _on_host(check_integers(length, "length", self.batch, 0, MOST_TOKENS))
+        with self.device.operation():
+            self._lengths.write(np.minimum(self._lengths.read(), limit.clip(0).astype(np.int64)))
+
+    def reset(self) -> None:
+        """Drop all tokens, and keep the memory."""
+        self.truncate(0)
+
+    def reorder(self, indices: ArrayLike) -> None:
+        """Make item i a copy of item `indices[i]`, as beam search does. Captured graphs stay valid."""
+        self._refuse_in_capture("reorder")
+        indices = as_array(indices, "indices")
+        if indices.ndim != 1:
+            raise InvalidArgumentError(f"indices has shape {indices.shape}; pass one for each of {self.batch} items")
+        order = _on_host(check_integers(_on_host(indices), "indices", self.batch, 0, self.batch - 1))
+        with self.device.operation():
+            self._lengths.raise_if_overflowed()
+            lengths = self._lengths.read()
+            moves = [(target, int(source)) for target, source in enumerate(order) if target != source]
+            overwritten = {target for target, _ in moves} & {source for _, source in moves}
+
+            def rows(storage: Tensor, item: int, like: int) -> Tensor:
+                return _words(storage).narrow(0, item, 1).narrow(2, 0, int(lengths[like]))
+
+            # Every allocation comes before the first write, so that running out of memory changes nothing.
+            storages = (self._k, self._v)
+            saved = [{item: _copy_of(rows(storage, item, item)) for item in overwritten} for storage in storages]
+            for storage, kept in zip(storages, saved, strict=True):
+                for target, source in moves:
+                    copy(kept.get(source) or rows(storage, source, source), rows(storage, target, source))
+            self._lengths.write(lengths[order])
+
+    def __repr__(self) -> str:
+        sizes = f"batch={self.batch}, kv_heads={self.kv_heads}, head_dim={self.head_dim}, value_dim={self.value_dim}"
+        return f"KVCache({sizes}, dtype={self.dtype!r}, capacity={self.capacity})"
+
+    def _allocate(self, capacity: int) -> tuple[Tensor, Tensor]:
+        if capacity > MOST_TOKENS:
+            raise UnsupportedError(f"a capacity of {capacity:,} tokens is needed; the most is {MOST_TOKENS:,}")
+        k, v = (
+            Tensor.empty(self.device, (self.batch, self.kv_heads, capacity, row_size(size, self._stored)), self._stored)
+            for size in (self.head_dim, self.value_dim)
+        )
+        return k, v
+
+    def _make_room(self, added: int | HostArray, counts: Array | None) -> None:
+        lengths = self._lengths
+        if lengths.longest_after(added) <= self.capacity:
+            return
+        needed = int((lengths.read() + (counts.numpy().clip(0, added) if isinstance(counts, Tensor) else added)).max())
+        if needed <= self.capacity:
+            return
+        if not self._grows:
+            raise InvalidArgumentError(
+                f"k would bring the cache to {needed:,} tokens, past its capacity of {self.capacity:,}; "
+                "truncate it, or make one with a larger capacity or none"
+            )
+        capacity = self.capacity
+        while capacity < needed:
+            capacity *= 2
+        with self.device.unobserved():
+            grown = self._allocate(capacity)
+            for old, new in zip((self._k, self._v), grown, strict=True):
+                copy(*(_words(storage).narrow(2, 0, lengths.longest_bound) for storage in (old, new)))
+        self._k, self._v, lengths.capacity = *grown, capacity
+
+    def _keys_for(self, options: dict[str, Any]) -> int:
+        """How many slots a call covers: a mask's width if there is one, and at least the longest length."""
+        capturing = self.device.capturing is not None
+        for name in ("mask", "bias"):
+            shape = () if options.get(name) is None else as_array(options[name], name).shape
+            if shape and shape[-1] != 1:
+                least = self.capacity if capturing else int(self._lengths.read().max())
+                if not least <= shape[-1] <= self.capacity:
+                    wanted = f"{least:,}" if least == self.capacity else f"{least:,} to {self.capacity:,}"
+                    raise InvalidArgumentError(f"{name} covers {shape[-1]:,} keys; this cache needs {wanted}")
+                return int(shape[-1])
+        return self.capacity if capturing else min(self.capacity, round_up(self._lengths.longest_bound, _KEY_STEP))
+
+    def _join(self, graph: Graph) -> None:
+        """A graph is tied to the memory that the cache has now, and must tell when that ran out."""
+        cache, capacity = weakref.ref(self), self.capacity
+
+        def refuse_if_grown() -> None:
+            if (current := cache()) is not None and current.capacity != capacity:
+                raise InvalidArgumentError("the KVCache has grown since this graph was captured; capture it again")
+
+        graph.before_replay(refuse_if_grown)
+        graph.guard_results(self._lengths.raise_if_overflowed)
+
+    def _refuse_in_capture(self, method: str) -> None:
+        if self.device.capturing is not None:
+            raise InvalidArgumentError(f"{method} cannot be captured; call it between replays")
+
+
+def _positive(value: Any, name: str) -> int:
+    if not is_integer(value) or value < 1:
+        raise InvalidArgumentError(f"{name} is {value!r}; pass a positive integer")
+    return int(value)
+
+
+def _storage_dtype(dtype: Any) -> DType:
+    try:
+        name = str(dtype).removeprefix("torch.") if not isinstance(dtype, type) else np.dtype(dtype).name
+    except TypeError:
+        name = ""
+    for stored in (*DEVICE_FLOATS, Q8_0):
+        if name.lower() == ("q8_0" if stored == Q8_0 else stored.name):
+            return stored
+    raise InvalidArgumentError(f'dtype is {dtype!r}; use "float32", "float16", "bfloat16" or "q8_0"')
+
+
+def _on_host(array: Array) -> HostArray:
+    return array.numpy() if isinstance(array, Tensor) else array
+
+
+def _first_keys(term: Array, keys: int) -> Array:
+    if not term.ndim or term.shape[-1] <= max(keys, 1):
+        return term
+    return term.narrow(term.ndim - 1, 0, keys) if isinstance(term, Tensor) else term[..., :keys]
+
+
+def _words(storage: Tensor) -> Tensor:
+    shape = (*storage.shape[:3], storage.shape[3] * storage.dtype.itemsize // 4)
+    return Tensor(storage.device, storage.buffer, UINT32, shape, dense_strides(shape), 0)
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    result = Tensor.empty(tensor.device, tensor.shape, tensor.dtype)
+    copy(tensor, result)
+    return result

@@ -1,0 +1,83 @@
+"""`vkattn.merge_states`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vkattn.arrays import ArrayLike, as_array, common_device, deliver, refuse_host_result_in_capture, resident
+from vkattn.dtypes import FLOAT32, HOST_FLOATS, device_dtype
+from vkattn.errors import InvalidArgumentError
+from vkattn.integers import ceil_div, halves
+from vkattn.kernels import fused
+from vkattn.kernels.copy import copy
+from vkattn.ops.attention import check_size, head_major
+from vkattn.planning.splits import merge_shape
+from vkattn.runtime.device import Device
+from vkattn.tensor import Tensor
+
+
+def merge_states(
+    outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike], *, layout: str = "bhsd", device: Device | None = None
+) -> tuple[Any, Any]:
+    """Join attention over disjoint sets of keys into (result, lse) over all of them.
+
+    `outputs` and `lses` hold what `attention(..., return_lse=True)` gave for each set, as lists or stacked along a
+    first axis. A set that a query saw nothing of has an LSE of −∞, and counts for nothing. Give `sinks` to one of the
+    calls only.
+    """
+    outputs, lses = _unstack(outputs, "outputs"), _unstack(lses, "lses")
+    if len(outputs) != len(lses) or not outputs:
+        raise InvalidArgumentError(f"outputs has {len(outputs)} parts and lses {len(lses)}; pass one or more of each")
+    values = {f"outputs[{i}]": head_major(part, f"outputs[{i}]", layout) for i, part in enumerate(outputs)}
+    logs = {f"lses[{i}]": as_array(part, f"lses[{i}]") for i, part in enumerate(lses)}
+    first = values["outputs[0]"]
+    for name, part in values.items():
+        if (part.shape, part.dtype) != (first.shape, first.dtype):
+            raise InvalidArgumentError(f"{name} differs from outputs[0] in shape or dtype; they must all agree")
+    for name, part in logs.items():
+        if part.shape != first.shape[:3] or part.dtype not in HOST_FLOATS:
+            raise InvalidArgumentError(
+                f"{name} is {part.dtype} {part.shape}; outputs in layout {layout!r} need floats {first.shape[:3]}"
+            )
+    device = common_device(device, values | logs)
+    refuse_host_result_in_capture(device, "outputs[0]", outputs[0])
+    check_size(first, "outputs[0]", device)
+
+    with device.operation():
+        out = Tensor.empty(device, as_array(outputs[0], "outputs[0]").shape, device_dtype(first.dtype))
+        lse = Tensor.empty(device, first.shape[:3], FLOAT32)
+        if out.size:
+            parts = [resident(part, device, name) for name, part in (values | logs).items()]
+            _merge(
+                parts[: len(values)], parts[len(values) :], out if layout == "bhsd" else out.permute(0, 2, 1, 3), lse
+            )
+        return deliver(out, outputs[0], first.dtype), deliver(lse, outputs[0])
+
+
+def _unstack(parts: Any, name: str) -> list[ArrayLike]:
+    if isinstance(parts, Tensor) and parts.ndim:
+        return [parts.view(parts.shape[1:], parts.strides[1:], i * parts.strides[0]) for i in range(parts.shape[0])]
+    try:
+        return list(parts)
+    except TypeError:
+        raise InvalidArgumentError(f"{name} is {type(parts).__name__}; pass a list of arrays") from None
+
+
+def _merge(values: list[Tensor], logs: list[Tensor], out: Tensor, lse: Tensor) -> None:
+    limits = out.device.capabilities.limits
+    items, heads, queries, value_dim = out.shape
+    record = fused.record_floats(value_dim)
+    shape = merge_shape(limits, len(values), value_dim)
+    groups = (items, heads, queries * ceil_div(value_dim, 4 * shape.quads))
+    crowded = [axis for axis in range(3) if groups[axis] > limits.workgroup_count[2 - axis]]
+    if max(lse.size * len(values) * record * 4, out.span_bytes, lse.span_bytes) > limits.binding_reach:
+        crowded += [axis for axis in range(3) if out.shape[axis] > 1]
+    if crowded and out.shape[crowded[0]] > 1:
+        for half in halves(out.shape[crowded[0]]):
+            *parts, out_half, lse_half = (tensor.narrow(crowded[0], *half) for tensor in (*values, *logs, out, lse))
+            _merge(parts[: len(values)], parts[len(values) :], out_half, lse_half)
+        return
+    partials = Tensor.empty(out.device, (items, heads, queries, len(values) * record), FLOAT32)
+    for index, (value, log) in enumerate(zip(values, logs, strict=True)):
+        copy(value, partials.narrow(3, index * record, value_dim))
+        copy(log, partials.view(lse.shape, partials.strides[:3], (index + 1) * record - 4))
+    fused.merge(partials, out, lse, shape, from_lse=True)

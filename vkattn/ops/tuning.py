@@ -1,0 +1,48 @@
+"""The tiles that `vkattn bench --tune` found best, per device and driver. A planner ignores one it does not offer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vkattn.runtime import disk_cache
+from vkattn.runtime.device import Device
+
+Choice = dict[str, int]
+_FILE = "tuning.json"
+
+
+def _choices(device: Device) -> dict[str, Any]:
+    return device.memo("tuning", lambda: disk_cache.read_json(device.capabilities, _FILE))
+
+
+def plans(device: Device) -> dict[Any, Any]:
+    """A place to remember what was planned for this device. It is emptied whenever a choice changes."""
+    return device.memo("plans", dict)
+
+
+def lookup(device: Device, key: str) -> Choice | None:
+    choice = _choices(device).get(key)
+    return choice if isinstance(choice, dict) else None
+
+
+def store(device: Device, key: str, choice: Choice) -> None:
+    with device.operation():
+        _choose(device, key, choice)
+        stored = disk_cache.read_json(device.capabilities, _FILE)
+        disk_cache.write_json(device.capabilities, _FILE, {**stored, key: choice})
+
+
+@contextmanager
+def trying(device: Device, key: str, choice: Choice) -> Iterator[None]:
+    """Use `choice` inside the block, without storing it."""
+    before = lookup(device, key)
+    _choose(device, key, choice)
+    try:
+        yield
+    finally:
+        _choose(device, key, before)
+
+
+def _choose(device: Device, key: str, choice: Choice | None) -> None:
+    _choices(device)[key] = choice
+    plans(device).clear()

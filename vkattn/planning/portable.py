@@ -1,0 +1,66 @@
+"""Tiles for the two kernels that need no optional feature: `portable` and `decode`."""
+
+from collections.abc import Iterator
+
+from vkattn.dtypes import FLOAT32
+from vkattn.integers import ceil_div, next_power_of_two, round_up
+from vkattn.planning.tiling import Heads, Tiling
+from vkattn.runtime.capabilities import Capabilities
+
+
+def portable_tiling(
+    heads: Heads, threads: int, across: int, own_rows: int, keys: int, most_columns: int, depth: int, step_keys: int
+) -> Tiling:
+    slices = ceil_div(heads.value_dim, most_columns)
+    depth = min(depth, round_up(heads.head_dim, 8))
+    return Tiling(
+        shader="portable",
+        threads=threads,
+        rows=threads // across * own_rows,
+        keys=keys,
+        columns=round_up(ceil_div(heads.value_dim, slices), max(8, 4 * across)),
+        own_constants={"ACROSS": across, "STEP_DEPTH": depth, "STEP_KEYS": step_keys},
+        loops_per_tile=2 * (ceil_div(heads.head_dim, depth) + keys // step_keys + 3),
+        resident=max(1, 256 // threads),
+    )
+
+
+def portable_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Tiling]:
+    """Best first. They may not all fit the device."""
+    if capabilities.type == "software":  # compile time grows with the unrolled code
+        yield portable_tiling(heads, 32, 8, 4, 32, 64, 8, 4)
+        return
+    if heads.rows > 32 and capabilities.type == "discrete":
+        yield portable_tiling(heads, 128, 16, 8, 128, 128, 16, 16)
+        yield portable_tiling(heads, 128, 16, 8, 64, 128, 16, 16)
+    # Few registers, for integrated and mobile GPUs.
+    yield portable_tiling(heads, 128, 16, 4, 64, 128, 16, 8)
+    yield portable_tiling(heads, 64, 8, 4, 32, 64, 16, 8)
+
+
+def decode_tiling(heads: Heads, threads: int, team_keys: int, rows: int, resident: int = 4) -> Tiling:
+    lanes = min(max(next_power_of_two(ceil_div(max(heads.head_dim, heads.value_dim), 8)), 4), 32, threads)
+    columns = round_up(heads.value_dim, 8 * lanes)
+    return Tiling(
+        shader="decode",
+        threads=threads,
+        rows=rows,
+        keys=threads // lanes * team_keys,
+        columns=columns,
+        own_constants={"LANES": lanes},
+        loops_per_tile=4,
+        resident=resident,
+    )
+
+
+def decode_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Tiling]:
+    """Best first. They may not all fit the device."""
+    own_chunks = ceil_div(max(heads.head_dim, heads.value_dim), 256)
+    rows = min(heads.rows, 8 if own_chunks == 1 else 4)
+    if capabilities.type == "software":
+        yield decode_tiling(heads, 32, 2, min(rows, 4))
+        return
+    in_flight = 4 // next_power_of_two(own_chunks) // (2 if heads.kv_dtype == FLOAT32 else 1)
+    for threads in (128, 256, 64):
+        for team_keys in dict.fromkeys((max(in_flight, 1), max(in_flight // 2, 1), 1)):
+            yield decode_tiling(heads, threads, team_keys, rows)

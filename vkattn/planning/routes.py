@@ -1,0 +1,34 @@
+"""Which attention kernels a device can run, and which of them `kernel="auto"` prefers."""
+
+from vkattn.dtypes import BFLOAT16, FLOAT16, Q8_0, DType
+from vkattn.planning.matrices import matrix_shape
+from vkattn.runtime.capabilities import Capabilities
+
+FUSED_ROUTES = ("coopmat", "portable", "decode")
+ROUTES = (*FUSED_ROUTES, "staged", "cross", "cross_image")
+
+_MOST_DECODE_QUERIES = 8
+_MOST_DECODE_ROWS = 32  # past this, arithmetic outweighs the read of K and V
+
+
+def attention_kernels(capabilities: Capabilities) -> tuple[str, ...]:
+    """The values of `kernel=` that the device takes, for at least one dtype."""
+    lacking = {
+        "coopmat": not any(has_matrices_for(capabilities, dtype, dtype) for dtype in (FLOAT16, BFLOAT16)),
+        "cross_image": "storage_images" not in capabilities.features,
+    }
+    return tuple(route for route in ROUTES if not lacking.get(route))
+
+
+def has_matrices_for(capabilities: Capabilities, q_dtype: DType, kv_dtype: DType) -> bool:
+    """K and V become q's type on their way to the matrix units, so that must not cost them range or be finer."""
+    convertible = kv_dtype in (q_dtype, Q8_0) or q_dtype == BFLOAT16
+    return convertible and matrix_shape(capabilities, q_dtype.name) is not None
+
+
+def auto_routes(capabilities: Capabilities, queries: int, group: int, q_dtype: DType, kv_dtype: DType) -> list[str]:
+    """The routes worth trying, best first. The last runs everywhere."""
+    routes = ["coopmat", "portable"] if has_matrices_for(capabilities, q_dtype, kv_dtype) else ["portable"]
+    if queries == 1 or (queries <= _MOST_DECODE_QUERIES and queries * group <= _MOST_DECODE_ROWS):
+        routes.insert(0, "decode")
+    return routes

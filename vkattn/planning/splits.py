@@ -1,0 +1,59 @@
+"""How the keys of a fused call are divided: among workgroups, and among dispatches."""
+
+from typing import NamedTuple
+
+from vkattn.integers import ceil_div, next_power_of_two
+from vkattn.planning.tiling import Tiling
+from vkattn.runtime.capabilities import Capabilities, Limits
+
+_FIXED_LOOPS = 2048  # set aside for loading Q and storing results
+_FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
+_FEWEST_PIECE_KEYS = 1024
+
+
+def loops_of(tiling: Tiling, keys: int, splits: int) -> int:
+    """A bound on one invocation's loop iterations. A window may start inside a tile, hence one more."""
+    return _FIXED_LOOPS + ceil_div(ceil_div(keys, tiling.keys) + 1, splits) * tiling.loops_per_tile
+
+
+def key_splits(capabilities: Capabilities, tiling: Tiling, workgroups: int, keys: int) -> int:
+    """Among how many workgroups to share `keys`, when `workgroups` cover the rows.
+
+    Enough to fill the device once, and to stay under its loop limit.
+    """
+    to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // _FEWEST_SPLIT_KEYS)
+    to_finish = ceil_div(ceil_div(keys, tiling.keys) + 1, _most_tiles(capabilities.limits, tiling))
+    return max(1, min(to_fill, _most_splits(capabilities.limits)), to_finish)
+
+
+def _most_tiles(limits: Limits, tiling: Tiling) -> int:
+    return max(1, (limits.loop_iterations - _FIXED_LOOPS) // tiling.loops_per_tile)
+
+
+def _most_splits(limits: Limits) -> int:
+    return max(1, min(256, limits.workgroup_count[0] // 16))  # the same axis also counts slices of V
+
+
+def keys_per_dispatch(limits: Limits, tiling: Tiling, bytes_per_key: int, work_per_key: int) -> int:
+    """The most keys that can be bound, and that one block of rows gets through in a submission."""
+    most = min(
+        limits.binding_reach // max(bytes_per_key, 1),
+        max(limits.submission_work // work_per_key, _FEWEST_PIECE_KEYS),
+        (_most_splits(limits) * _most_tiles(limits, tiling) - 1) * tiling.keys,
+    )
+    return most // tiling.keys * tiling.keys or max(most, 1)
+
+
+class MergeShape(NamedTuple):
+    """A workgroup of the merge: `teams` invocations share each of `quads` × 4 columns."""
+
+    teams: int
+    quads: int
+    at_once: int
+
+
+def merge_shape(limits: Limits, parts: int, value_dim: int) -> MergeShape:
+    threads = min(128, limits.workgroup_invocations, limits.workgroup_size[0])
+    if parts <= 8:
+        return MergeShape(1, min(next_power_of_two(ceil_div(value_dim, 4)), 32, threads), 4)
+    return MergeShape(threads // 8, 8, 5)
