@@ -5,6 +5,7 @@ device. With VKATTN_VALIDATION=1, any message from the Khronos validation layer 
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -72,6 +73,15 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and vkattn.default_device().capabilities.type == "software":
         pytest.skip("needs a real GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In Kompute's own instance, the validation layer can only print its messages."""
+    report = yield
+    if report.passed and re.search(r"^Validation (Error|Warning|Performance Warning): \[", report.capstdout, re.M):
+        report.outcome, report.longrepr = "failed", "the validation layer printed messages"
+    return report
 
 
 def take_validation_messages():

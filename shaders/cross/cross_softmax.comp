@@ -36,14 +36,14 @@ void main() {
     for (int key = thread; key < p.keys; key += THREADS) maximum = max(maximum, score_at(key));
     maxima[thread] = maximum;
     barrier();
-    for (int other = 0; other < THREADS; other++) maximum = max(maximum, maxima[other]);
+    [[dont_unroll]] for (int other = 0; other < THREADS; other++) maximum = max(maximum, maxima[other]);
 
     vec4 sum = vec4(0);
     for (int key = thread; key < p.keys; key += THREADS) sum += weight(score_at(key), maximum);
     sums[thread] = sum;
     barrier();
     sum = vec4(0);
-    for (int other = 0; other < THREADS; other++) sum += sums[other];
+    [[dont_unroll]] for (int other = 0; other < THREADS; other++) sum += sums[other];
 
     vec4 divisor = mix(sum, vec4(1), equal(sum, vec4(0)));
     for (int key = thread; key < p.keys; key += THREADS) {

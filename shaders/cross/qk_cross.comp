@@ -54,7 +54,7 @@ afpvec4 logits(int head, int row, int key) {
         q_tile[lane.y][lane.x] = queries;
         k_tile[lane.y][lane.x] = key < psc(N) && first + lane.y < psc(K) ? k_at(head, first + lane.y, key) : afpvec4(0);
         barrier();
-        REPEAT(depth, SIDE) sum += k_tile[depth][lane.x] * q_tile[lane.y][depth];
+        ALONG_TILE(depth) sum += k_tile[depth][lane.x] * q_tile[lane.y][depth];
         barrier();
     }
     return sum;

@@ -50,7 +50,7 @@ Sums weighted(int head, int row, int depth) {
         v_tile[lane.y][lane.x] = depth < psc(N) && key.y < psc(K) ? v_at(head, depth, key.y) : afpvec4(0);
         barrier();
         Sums tile = Sums(0);
-        REPEAT(j, SIDE) tile += outerProduct(v_tile[j][lane.x], probs_tile[lane.y][j]);
+        ALONG_TILE(j) tile += outerProduct(v_tile[j][lane.x], probs_tile[lane.y][j]);
         sums += tile;
         barrier();
     }

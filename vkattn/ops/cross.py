@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vkattn.integers import round_up
+from vkattn.integers import round_up, spans
 from vkattn.kernels.copy import copy
 from vkattn.kernels.cross.stacks import Form, Stack
 from vkattn.kernels.cross.steps import launch_qk, launch_qkv, launch_softmax
@@ -33,7 +33,7 @@ def attend(call: AttentionCall, images: bool, *, pack_as_ncnn: bool = False) -> 
 
 
 def _cut(size: int, step: int) -> Iterator[range]:
-    return (range(start, min(start + step, size)) for start in range(0, size, step))
+    return (range(start, start + length) for start, length in spans(size, step))
 
 
 def _narrow(tensor: Tensor, *parts: range) -> Tensor:

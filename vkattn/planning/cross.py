@@ -46,7 +46,7 @@ def ncnn_packs(problem: CrossProblem) -> Packs:
 
 def product_loops(terms: int, from_pack: int, to_pack: int) -> int:
     """The loop iterations of qk_cross or qkv_cross for a sum of `terms` texels: the sum's, then the stores'."""
-    return (ceil_div(terms, SIDE) if from_pack == to_pack == 4 else terms) + 6
+    return (ceil_div(terms, SIDE) * (SIDE + 2) if from_pack == to_pack == 4 else terms) + 6
 
 
 def softmax_loops(keys: int) -> int:

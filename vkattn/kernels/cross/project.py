@@ -1,7 +1,7 @@
 """The projections of the multi-head layer."""
 
 from vkattn.dtypes import FORMATS
-from vkattn.integers import ceil_div
+from vkattn.integers import ceil_div, spans
 from vkattn.kernels.launch import launch, specialize
 from vkattn.planning.cross import PROJECTION_TILE, SIDE, projection_piece
 from vkattn.tensor import Tensor
@@ -14,9 +14,8 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     formats = {"X_FORMAT": x, "WEIGHT_FORMAT": weight, "BIAS_FORMAT": weight if bias is None else bias, "Y_FORMAT": y}
     kernel = specialize("cross_project", {name: FORMATS[tensor.dtype] for name, tensor in formats.items()})
     token_step, output_step = projection_piece(device.capabilities.limits, depth, outputs)
-    for token in range(0, tokens, token_step):
-        for output in range(0, outputs, output_step):
-            rows, columns = min(token_step, tokens - token), min(output_step, outputs - output)
+    for token, rows in spans(tokens, token_step):
+        for output, columns in spans(outputs, output_step):
             launch(
                 device,
                 kernel,

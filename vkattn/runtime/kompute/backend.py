@@ -7,8 +7,9 @@ import dataclasses
 import functools
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import cast
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from vkattn.runtime.dispatcher import (
 )
 from vkattn.runtime.kompute.images import Images, KomputeImage
 from vkattn.runtime.kompute.memory import KomputeBuffer, Memory
-from vkattn.runtime.kompute.pipelines import CACHED_ALGORITHMS, Pipelines
+from vkattn.runtime.kompute.pipelines import Pipelines
 from vkattn.runtime.kompute.session import Session
 from vkattn.runtime.kompute.transfers import Transfers
 from vkattn.runtime.kompute.windows import Windows
@@ -64,8 +65,14 @@ class KomputeRecording(Recording):
         self.dispatches = tuple(dispatches)
 
     def submit(self) -> None:
-        for dispatch in self.dispatches:
-            self._dispatcher.dispatch(dispatch)
+        self._dispatcher.run(self.dispatches)
+
+
+class _Job(NamedTuple):
+    """A dispatch that is ready to run, or has begun."""
+
+    steps: Iterator[object]
+    held: tuple[Dispatch, Windows]
 
 
 class KomputeDispatcher(Dispatcher):
@@ -79,15 +86,18 @@ class KomputeDispatcher(Dispatcher):
         self._placeholder = session.storage_tensor(np.empty(64, np.uint32))
         self._transfers = Transfers(session, self._pipelines, self._placeholder)
         self._images = Images(session, self._memory, self._transfers, self.capabilities.limits.image_size_2d)
+        self._queue: deque[Dispatch | _Job] = deque()  # empty between calls, unless one was interrupted
         self._recordings: weakref.WeakSet[KomputeRecording] = weakref.WeakSet()
 
     def allocate(self, nbytes: int) -> Buffer:
         return self._memory.allocate(nbytes)
 
     def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
+        self.flush()
         self._transfers.write(cast(KomputeBuffer, buffer), offset, data, dtype)
 
     def read(self, buffer: Buffer, offset: int, out: HostArray) -> None:
+        self.flush()
         self._transfers.read(cast(KomputeBuffer, buffer), offset, out)
         self._trim()
 
@@ -95,17 +105,27 @@ class KomputeDispatcher(Dispatcher):
         return self._images.create(extent, texels)
 
     def write_image(self, image: Image, data: HostArray) -> None:
+        self.flush()
         self._images.write(cast(KomputeImage, image), data)
 
     def read_image(self, image: Image) -> HostArray:
+        self.flush()
         return self._images.read(cast(KomputeImage, image))
 
     def dispatch(self, dispatch: Dispatch) -> None:
-        self._run(dispatch)
+        self.run((dispatch,))
+
+    def run(self, dispatches: Sequence[Dispatch]) -> None:
+        self._queue.extend(dispatches)
+        self.flush()
 
     def time(self, dispatch: Dispatch) -> Callable[[], float]:
         """By the host's clock, with the submission's overhead: kp never resets its timestamp queries."""
-        seconds = self._run(dispatch)
+        self.flush()
+        self._queue.append(self._prepare(dispatch))
+        start = time.perf_counter()
+        self.flush()
+        seconds = time.perf_counter() - start
         return lambda: seconds
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
@@ -115,9 +135,21 @@ class KomputeDispatcher(Dispatcher):
         return recording
 
     def flush(self) -> None:
-        """Nothing is ever queued."""
+        """Ctrl-C leaves the rest of the work queued, so that a graph or a cache is never left half done."""
+        queue = self._queue
+        try:
+            while queue:
+                job = queue[0]
+                if isinstance(job, Dispatch):
+                    job = queue[0] = self._prepare(job)
+                self.session.finish(job.steps)
+                queue.popleft()
+        except Exception:
+            queue.clear()
+            raise
 
     def synchronize(self) -> None:
+        self.flush()
         self._transfers.check_device()
         self._trim()
 
@@ -135,16 +167,16 @@ class KomputeDispatcher(Dispatcher):
         )
 
     def close(self) -> None:
+        self._queue.clear()
         self._pipelines.clear()
         self.session.close()
 
     def _trim(self) -> None:
         """The cache has room for every live graph, so that a replay compiles nothing twice."""
         self._memory.trim()
-        self._pipelines.capacity = CACHED_ALGORITHMS + sum(len(each.dispatches) for each in self._recordings)
+        self._pipelines.extra_room = sum(len(each.dispatches) for each in self._recordings)
 
-    def _run(self, dispatch: Dispatch) -> float:
-        """Returns the seconds of the dispatch itself."""
+    def _prepare(self, dispatch: Dispatch) -> _Job:
         module = dispatch.kernel.module
         windows = Windows(self._memory, self._transfers)
         bound = [self._placeholder] * max((binding.index + 1 for binding in module.bindings), default=1)
@@ -156,12 +188,7 @@ class KomputeDispatcher(Dispatcher):
             elif binding.kind == "storage_image":
                 bound[binding.index] = cast(KomputeImage, resource or self._unused_image).handle
         sequence = self._pipelines.sequence(dispatch.kernel, tuple(bound), dispatch.groups, dispatch.push)
-        windows.copy_in()
-        start = time.perf_counter()
-        self.session.evaluate(sequence)
-        seconds = time.perf_counter() - start
-        windows.copy_back()
-        return seconds
+        return _Job(self.session.steps(windows.around(sequence)), (dispatch, windows))
 
     @functools.cached_property
     def _unused_image(self) -> Image:

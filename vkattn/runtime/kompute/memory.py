@@ -156,7 +156,8 @@ class Memory:
 
     def _take_back(self) -> None:
         while self._returned:
-            self._pool(self._lent.pop(id(self._returned.popleft()))[1])
+            _, blocks = self._lent.pop(id(self._returned.popleft()), (None, []))  # absent if `lend` was interrupted
+            self._pool(blocks)
 
     def _pool(self, blocks: list[Block]) -> None:
         for block in blocks:

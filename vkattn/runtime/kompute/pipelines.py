@@ -36,7 +36,7 @@ class Pipelines:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._entries: OrderedDict[tuple[Kernel, tuple[KpObject, ...], Groups], _Entry] = OrderedDict()
-        self.capacity = CACHED_ALGORITHMS
+        self.extra_room = 0
         self.compiled = 0
 
     def sequence(
@@ -78,7 +78,7 @@ class Pipelines:
         module = kernel.module
         if struct.unpack_from("<I", module.code, 4)[0] > _NEWEST_SPIRV or kernel.subgroup_size is not None:
             raise UnsupportedError(f'{module.name} needs more than Kompute\'s Vulkan 1.1; use backend="vulkan"')
-        while len(self._entries) >= self.capacity:
+        while len(self._entries) >= CACHED_ALGORITHMS + self.extra_room:
             self._entries.popitem(last=False)
         algorithm = self._session.algorithm(module.name, module.code, bound, groups, packed_constants(kernel), push)
         self.compiled += 1

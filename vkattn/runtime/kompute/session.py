@@ -2,6 +2,8 @@
 
 import importlib
 import logging
+import operator
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 
 from vkattn.dtypes import HostArray
 from vkattn.errors import DeviceLostError, NoDeviceError, OutOfMemoryError, UnsupportedError, VkattnError
+from vkattn.runtime.vulkan.instance import LAYER_SETTINGS, VALIDATION_LAYER
 
 # A tensor, image, algorithm, operation or sequence. `kp` has no type stubs.
 KpObject = Any
@@ -50,6 +53,27 @@ def _translated(doing: str, otherwise: type[VkattnError] = UnsupportedError) -> 
         raise otherwise(text) from None
 
 
+@contextmanager
+def _layer_environment() -> Iterator[None]:
+    """kp loads the validation layer wherever it is installed, drops its messages, and crashes if it fails to load.
+
+    Only the environment reaches kp's instance: it hides the layer or, with VKATTN_VALIDATION=1, makes it print.
+    """
+    if os.environ.get("VKATTN_VALIDATION") == "1":
+        settings = {name.upper(): str(value).lower() for name, value in LAYER_SETTINGS.items()}
+        settings |= {"DEBUG_ACTION": "VK_DBG_LAYER_ACTION_LOG_MSG", "REPORT_FLAGS": "error,warn,perf"}
+        wanted = {f"VK_KHRONOS_VALIDATION_{name}": value for name, value in settings.items()}
+    else:
+        wanted = {"VK_LOADER_LAYERS_DISABLE": VALIDATION_LAYER}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
 class Session:
     def __init__(self, loader_index: int) -> None:
         self._kp = kp = import_kp()
@@ -59,7 +83,7 @@ class Session:
         self._types = getattr(kp, "MemoryTypes", None) or kp.TensorTypes
         self._to_device = getattr(kp, "OpSyncDevice", None) or kp.OpTensorSyncDevice
         self._to_host = getattr(kp, "OpSyncLocal", None) or kp.OpTensorSyncLocal
-        with _translated("opening the device", NoDeviceError):
+        with _translated("opening the device", NoDeviceError), _layer_environment():
             self.manager = kp.Manager(loader_index)
         try:
             self._check_numpy()
@@ -111,10 +135,17 @@ class Session:
         self.evaluate(sequence)
 
     def evaluate(self, sequence: KpObject) -> None:
-        """Submit and wait. The wait and the next submission make the writes visible to all later work."""
-        self.submissions += 1
+        self.finish(self.steps([sequence]))
+
+    def steps(self, sequences: Sequence[KpObject]) -> Iterator[object]:
+        """Each step takes a sequence and evaluates it with no Python between, so Ctrl-C skips or repeats none."""
+        return map(operator.methodcaller("eval"), sequences)
+
+    def finish(self, steps: Iterator[object]) -> None:
+        """Submit each and wait. The wait and the next submission make its writes visible to all later work."""
         with _translated("running commands"):
-            sequence.eval()
+            for _ in steps:
+                self.submissions += 1
 
     def close(self) -> None:
         self.manager.destroy()

@@ -35,10 +35,11 @@ class Transfers:
         self._kernel = Kernel(load_module("move_words"), {})
         self._staging: dict[int, KpObject] = {}
 
-    def move(self, source: KpObject, start: int, target: KpObject, at: int, nbytes: int, toggle: bool = False) -> None:
-        """Copy whole words or, with `toggle`, exclusive-or them into the target."""
-        push = _MOVE.pack(start // 4, at // 4, nbytes // 4, _ALL_BITS, _ALL_BITS, toggle)
-        self._run(source, target, nbytes // 4, push)
+    def mover(self, source: KpObject, start: int, target: KpObject, at: int, nbytes: int, toggle: bool) -> KpObject:
+        """A sequence that copies whole words or, with `toggle`, exclusive-ors them into the target."""
+        words = ceil_div(nbytes, 4)
+        push = _MOVE.pack(start // 4, at // 4, words, _ALL_BITS, _ALL_BITS, toggle)
+        return self._pipelines.sequence(self._kernel, (source, target), _groups(words), push)
 
     def write(self, buffer: KomputeBuffer, offset: int, data: HostArray, dtype: DType) -> None:
         for piece in pieces(data, _PAYLOAD_BYTES // dtype.itemsize):

@@ -1,5 +1,6 @@
 """Binds a part of a buffer, which kp cannot: the part is copied to a tensor of its own, and back if it is written."""
 
+from collections.abc import Iterator
 from typing import cast
 
 from vkattn.runtime.dispatcher import BufferRange
@@ -13,8 +14,12 @@ def _overlap(one: BufferRange, other: BufferRange) -> bool:
     return one.buffer is other.buffer and max(one.offset, other.offset) < ends
 
 
+def _parts(window: BufferRange) -> Iterator[tuple[KpObject, int, int, int]]:
+    return cast(KomputeBuffer, window.buffer).parts(window.offset, window.nbytes)
+
+
 class Windows:
-    """The buffer ranges of one dispatch."""
+    """The buffer ranges of one dispatch. It holds their copies, so keep it until the dispatch has run."""
 
     def __init__(self, memory: Memory, transfers: Transfers) -> None:
         self._memory, self._transfers = memory, transfers
@@ -23,7 +28,7 @@ class Windows:
         self._written: set[BufferRange] = set()
 
     def bind(self, window: BufferRange, written: bool) -> KpObject:
-        """A tensor that starts with the window's bytes, once `copy_in` has run."""
+        """A tensor that starts with the window's bytes, when the dispatch runs."""
         buffer = cast(KomputeBuffer, window.buffer)
         if written:
             self._written.add(window)
@@ -34,24 +39,25 @@ class Windows:
             self._copies[window] = self._memory.allocate(window.nbytes)
         return self._copies[window].segments[0]
 
-    def copy_in(self) -> None:
+    def around(self, dispatch: KpObject) -> list[KpObject]:
+        """The dispatch's sequence, between those that copy the windows in and back."""
+        before, after = [], []
         for window, copy in self._copies.items():
-            self._gather(window, copy)
-            # Copying back would undo what the shader wrote through the other binding, so only changes go back.
-            if window in self._written and any(_overlap(window, other) for other in self._written - {window}):
-                self._originals[window] = self._memory.allocate(window.nbytes)
-                self._gather(window, self._originals[window])
-
-    def copy_back(self) -> None:
-        for window, copy in self._copies.items():
+            before += self._gather(window, copy)
             if window not in self._written:
                 continue
-            source, original = copy.segments[0], self._originals.get(window)
-            if original is not None:
-                self._transfers.move(original.segments[0], 0, source, 0, window.nbytes, toggle=True)
-            for tensor, start, done, size in cast(KomputeBuffer, window.buffer).parts(window.offset, window.nbytes):
-                self._transfers.move(source, done, tensor, start, size, toggle=original is not None)
+            # Copying back would undo what the shader wrote through the other binding, so only changes go back.
+            shared = any(_overlap(window, other) for other in self._written - {window})
+            if shared:
+                original = self._originals[window] = self._memory.allocate(window.nbytes)
+                before += self._gather(window, original)
+                after.append(self._transfers.mover(original.segments[0], 0, copy.segments[0], 0, window.nbytes, True))
+            for tensor, start, done, size in _parts(window):
+                after.append(self._transfers.mover(copy.segments[0], done, tensor, start, size, shared))
+        return [*before, dispatch, *after]
 
-    def _gather(self, window: BufferRange, copy: KomputeBuffer) -> None:
-        for tensor, start, done, size in cast(KomputeBuffer, window.buffer).parts(window.offset, window.nbytes):
-            self._transfers.move(tensor, start, copy.segments[0], done, size)
+    def _gather(self, window: BufferRange, copy: KomputeBuffer) -> list[KpObject]:
+        return [
+            self._transfers.mover(tensor, start, copy.segments[0], done, size, False)
+            for tensor, start, done, size in _parts(window)
+        ]

@@ -85,12 +85,12 @@ class VulkanDispatcher(Dispatcher):
             raise InvalidArgumentError(f"data of shape {data.shape} does not fill an image of {image.extent} texels")
         buffer = self._memory.allocate(data.size * image.format.dtype.itemsize)
         self._staging.write(buffer, 0, data, image.format.dtype)
-        self._queue.add((CommandBuffer.copy_image, (cast(VulkanImage, image).raw, buffer.raw, image.extent, True)))
+        self._copy_image(cast(VulkanImage, image), buffer, to_image=True)
 
     def read_image(self, image: Image) -> HostArray:
         out = np.empty((*reversed(image.extent), image.format.channels), image.format.dtype)
         buffer = self._memory.allocate(out.nbytes)
-        self._queue.add((CommandBuffer.copy_image, (cast(VulkanImage, image).raw, buffer.raw, image.extent, False)))
+        self._copy_image(cast(VulkanImage, image), buffer, to_image=False)
         self._staging.read(buffer, 0, out)
         return out
 
@@ -154,6 +154,9 @@ class VulkanDispatcher(Dispatcher):
     def pipeline_statistics(self, kernel: Kernel) -> dict[str, float]:
         """The driver's figures, such as registers and spills. Empty without VKATTN_PIPELINE_STATISTICS=1."""
         return self._pipelines.statistics(kernel)
+
+    def _copy_image(self, image: VulkanImage, buffer: VulkanBuffer, *, to_image: bool) -> None:
+        self._queue.add((CommandBuffer.copy_image, (image.raw, buffer.raw, image.stored_extent, to_image)))
 
     def _arguments(self, dispatch: Dispatch, views: list[object]) -> tuple[Any, ...]:
         """Those of `CommandBuffer.dispatch`. The caller holds `views` until the command is queued."""

@@ -1,4 +1,4 @@
-"""3-D images and texel views of buffers."""
+"""Images, 3-D or without samplers 2-D, and texel views of buffers."""
 
 import functools
 
@@ -48,8 +48,10 @@ class VulkanImage(Image):
     def __init__(
         self, context: Context, memory: Memory, queue: Queue, extent: tuple[int, int, int], texels: TexelFormat
     ) -> None:
-        largest = context.capabilities.limits.image_size_3d
-        if not 1 <= min(extent) <= max(extent) <= largest:
+        limits, flat = context.capabilities.limits, "sampled_images" not in context.capabilities.features
+        largest = limits.image_size_2d if flat else limits.image_size_3d
+        self.stored_extent = (extent[0], extent[1] * extent[2], 1) if flat else extent
+        if not 1 <= min(extent) <= max(self.stored_extent) <= largest:
             raise UnsupportedError(
                 f"an image of {extent} texels is needed, and {context.capabilities.name} allows 1 to {largest:,} "
                 "along an axis; use the buffer path"
@@ -58,9 +60,9 @@ class VulkanImage(Image):
         self.format = texels
         texel_format = _format(context, texels, "optimalTilingFeatures", _IMAGE_FEATURES)
         info = vk.VkImageCreateInfo(
-            imageType=vk.VK_IMAGE_TYPE_3D,
+            imageType=vk.VK_IMAGE_TYPE_2D if flat else vk.VK_IMAGE_TYPE_3D,
             format=texel_format,
-            extent=extent,
+            extent=self.stored_extent,
             mipLevels=1,
             arrayLayers=1,
             samples=vk.VK_SAMPLE_COUNT_1_BIT,
@@ -76,7 +78,10 @@ class VulkanImage(Image):
         context.when_dropped(self, functools.partial(_free, memory, allocation, needs.size))
         check(context.calls.vkBindImageMemory(context.device, self.raw, allocation.raw, 0), "binding memory")
         view = vk.VkImageViewCreateInfo(
-            image=self.raw, viewType=vk.VK_IMAGE_VIEW_TYPE_3D, format=texel_format, subresourceRange=WHOLE_IMAGE
+            image=self.raw,
+            viewType=vk.VK_IMAGE_VIEW_TYPE_2D if flat else vk.VK_IMAGE_VIEW_TYPE_3D,
+            format=texel_format,
+            subresourceRange=WHOLE_IMAGE,
         )
         handles.append(context.create("ImageView", view))
         self.view_address = handles[1].address

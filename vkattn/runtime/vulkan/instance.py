@@ -19,8 +19,8 @@ from vkattn.runtime.vulkan.api import (
 )
 
 API_VERSION = (1, 3)  # the newest that is used; a device needs only 1.1
-_VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
-_LAYER_SETTINGS = {"validate_sync": True, "syncval_shader_accesses_heuristic": True, "enable_message_limit": False}
+VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+LAYER_SETTINGS = {"validate_sync": True, "syncval_shader_accesses_heuristic": True, "enable_message_limit": False}
 
 validation_messages: list[str] = []
 
@@ -45,14 +45,14 @@ class Instance:
             pNext=self._layer_settings() if validate else None,
             flags=flags,
             pApplicationInfo=application,
-            ppEnabledLayerNames=[_VALIDATION_LAYER] if validate else None,
+            ppEnabledLayerNames=[VALIDATION_LAYER] if validate else None,
             # Older loaders refuse the name VK_EXT_layer_settings, and the layer reads the settings without it.
             ppEnabledExtensionNames=extensions + (["VK_EXT_debug_utils"] if validate else []),
         )
         out = ffi.new("VkInstance *")
         result = loader.vkCreateInstance(ffi.addressof(info), NULL, out)
         if validate and result in (vk.VK_ERROR_LAYER_NOT_PRESENT, vk.VK_ERROR_EXTENSION_NOT_PRESENT):
-            raise UnsupportedError(f"VKATTN_VALIDATION is 1, but no current {_VALIDATION_LAYER} loads; install it")
+            raise UnsupportedError(f"VKATTN_VALIDATION is 1, but no current {VALIDATION_LAYER} loads; install it")
         if result < 0:
             raise NoDeviceError(f"no Vulkan 1.1 driver was found ({result_name(result)}). {INSTALL_ADVICE}")
         self.handle = out[0]
@@ -63,13 +63,13 @@ class Instance:
     def _layer_settings(self) -> CData:
         self._settings = [
             vk.VkLayerSettingEXT(
-                pLayerName=_VALIDATION_LAYER,
+                pLayerName=VALIDATION_LAYER,
                 pSettingName=name,
                 type=vk.VK_LAYER_SETTING_TYPE_BOOL32_EXT,
                 valueCount=1,
                 pValues=ffi.new("VkBool32[]", [value]),
             )
-            for name, value in _LAYER_SETTINGS.items()
+            for name, value in LAYER_SETTINGS.items()
         ]
         return vk.VkLayerSettingsCreateInfoEXT(pSettings=self._settings)
 
