@@ -1,5 +1,6 @@
 """Packages of Debian or Ubuntu."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -16,7 +17,7 @@ def install(*packages: str) -> None:
         return
     apt = [*_as_root(missing), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get"]
     say(f"Installing {', '.join(missing)} with apt-get")
-    run(*apt, "update")
+    _update(apt)
     run(*apt, "install", "--yes", "--no-install-recommends", *missing)
 
 
@@ -29,7 +30,7 @@ def unpack(package: str, *patterns: str) -> Path:
             scratch = Path(name)
             (scratch / "lists" / "partial").mkdir(parents=True)
             apt = ["apt-get", f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
-            run(*apt, "update")
+            _update(apt)
             run(*apt, "download", package, cwd=scratch)
             run("dpkg-deb", "--extract", next(scratch.glob("*.deb")), scratch / "files")
             for pattern in patterns:
@@ -39,6 +40,12 @@ def unpack(package: str, *patterns: str) -> Path:
                 shutil.copy(found, folder)
 
     return ensure(folder, " ".join(patterns), f"files from {package}", make)
+
+
+def _update(apt: list[str]) -> None:
+    # One broken third-party source fails the update. If it matters, the next step says so.
+    with contextlib.suppress(SetupError):
+        run(*apt, "update")
 
 
 def _is_installed(package: str) -> bool:
