@@ -20,6 +20,8 @@ SCALE_BYTES = 12
 GROUP_ROWS = 256
 # The 32 steps of a block, their exit test, and the loop over the blocks.
 LOOPS_PER_BLOCK = 34
+# Against a submission's budget, which is sized for matrix units where there are any.
+WORK_PER_PRODUCT = 8
 
 
 class NoshuffleWeights(NamedTuple):
@@ -45,7 +47,7 @@ def launch_gemm(
         {**weights._asdict(), "activations_t": quads(activations_t, FLOAT16, images), "dst": dst},
         sizes,
         loops=k // BLOCK * LOOPS_PER_BLOCK + TOKEN_TILE + 2,
-        work=2 * m * activations_t.size,
+        work=WORK_PER_PRODUCT * m * activations_t.size,
     )
 
 
