@@ -1,0 +1,1 @@
+"""The benchmark behind `vkattn bench`. docs/performance.md describes its method."""

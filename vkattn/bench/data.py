@@ -1,0 +1,110 @@
+"""Random inputs, the same for every implementation, and the float64 values that results are checked against."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from vkattn import reference
+from vkattn.bench.work import Attention, Linear, Step, Work
+from vkattn.dtypes import FLOAT16, FLOAT32, HostArray
+from vkattn.errors import UnsupportedError
+from vkattn.kernels.quant.formats import BLOCK_FORMATS
+from vkattn.reference import TOLERANCES, relative_error
+
+# Takes a result, and gives its relative L2 error on the sampled rows.
+Checker = Callable[[HostArray], float]
+
+# Large arrays repeat a short random sequence. Its length is prime, so no two rows or tiles start at the same place.
+_PERIOD = 1_000_003
+_DISTINCT_ROWS = 251
+# The byte at which a block holds each fp16 scale, and a typical value: weights come out near N(0, 0.02).
+_SCALES = {
+    "Q5_K": {0: 4e-5, 2: 6.2e-4},
+    "Q4_K": {0: 8e-5, 2: 6e-4},
+    "Q6_K": {208: 1.5e-5},
+    "Q5_1": {0: 2e-3, 2: -3.1e-2},
+    "Q8_0": {0: 3e-4},
+}
+
+
+class AttentionData(NamedTuple):
+    """[B,H,L,D], whatever the work's layout; `error` takes that too."""
+
+    q: HostArray
+    k: HostArray
+    v: HostArray
+    error: Checker
+
+
+class LinearData(NamedTuple):
+    blocks: HostArray  # uint8 [rows, bytes per row], as in a GGUF file
+    x: HostArray
+    error: Checker
+
+
+@functools.cache
+def _sequence(seed: int, dtype: str) -> HostArray:
+    return np.random.default_rng(seed).standard_normal(_PERIOD, np.float32).astype(dtype)
+
+
+def normal(seed: int, shape: tuple[int, ...], dtype: str) -> HostArray:
+    return np.resize(_sequence(seed, dtype), shape)
+
+
+def tolerance(work: Work) -> float:
+    """The error that vkattn allows itself."""
+    if isinstance(work, Attention):
+        return 2e-2 if work.keys == "q8_0" else TOLERANCES[np.dtype(work.dtype)]
+    return tolerance(work.history) if isinstance(work, Step) else 1e-3
+
+
+def _sample(size: int, count: int) -> HostArray:
+    """Evenly spread indices, with the first and the last."""
+    return np.unique(np.linspace(0, size - 1, count).astype(int))
+
+
+def attention_data(work: Attention) -> AttentionData:
+    q = normal(1, (work.batch, work.heads, work.q_len, work.head_dim), work.dtype)
+    k, v = (normal(seed, (work.batch, work.kv_heads, work.kv_len, work.head_dim), work.dtype) for seed in (2, 3))
+    items, heads = np.divmod(_sample(work.batch * work.heads, 4), work.heads)
+    rows = _sample(work.q_len, 8)
+    keys = np.arange(work.kv_len)
+    age = rows[:, None] + work.kv_len - work.q_len - keys
+    in_reach = (age >= 0) & (age < (work.window or work.kv_len)) if work.causal else True
+    wanted = []
+    for item, head in zip(items, heads, strict=True):
+        kv_head = head * work.kv_heads // work.heads
+        operands = [array[None, None] for array in (q[item, head, rows], k[item, kv_head], v[item, kv_head])]
+        wanted.append(reference.attention(*operands, mask=in_reach & (keys < work.visible_keys[item]))[0, 0])
+    want = np.stack(wanted)
+    return AttentionData(q, k, v, lambda result: relative_error(result[items[:, None], heads[:, None], rows], want))
+
+
+def linear_data(work: Linear) -> LinearData:
+    blocks, weights = _random_rows(work.format, work.depth)
+    x = normal(1, (work.tokens, work.depth), "float32")
+    tokens, rows = _sample(work.tokens, 8), np.arange(work.rows) % _DISTINCT_ROWS
+    want = (x[tokens].astype(np.float64) @ weights.T)[:, rows]
+    return LinearData(blocks[rows], x, lambda result: relative_error(result[tokens], want))
+
+
+@functools.lru_cache(maxsize=2)
+def _random_rows(format: str, depth: int) -> tuple[HostArray, HostArray]:
+    """Rows of random blocks, and their weights."""
+    if format not in _SCALES:
+        weights = (0.02 * normal(4, (_DISTINCT_ROWS, depth), "float32")).astype(FLOAT16 if format == "F16" else FLOAT32)
+        return weights.view(np.uint8), weights.astype(np.float64)
+    try:
+        import gguf
+    except ImportError:
+        raise UnsupportedError("checking quantized weights needs gguf: pip install 'vkattn[bench]'") from None
+    generator = np.random.default_rng(4)
+    count, nbytes = BLOCK_FORMATS[format].block_weights, BLOCK_FORMATS[format].block_bytes
+    blocks = generator.integers(0, 256, (_DISTINCT_ROWS, depth // count, nbytes), np.uint8)
+    spread = generator.uniform(0.5, 1.5, (_DISTINCT_ROWS, depth // count, 1))
+    for start, typical in _SCALES[format].items():
+        blocks[..., start : start + 2] = (typical * spread).astype(FLOAT16).view(np.uint8)
+    rows = blocks.reshape(_DISTINCT_ROWS, -1)
+    return rows, gguf.quants.dequantize(rows, gguf.GGMLQuantizationType[format]).astype(np.float64)

@@ -1,0 +1,226 @@
+"""The benchmark's rows: what is compared with what, and the floor and the goal of each ratio."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from vkattn.bench.sizes import Sizes
+from vkattn.bench.work import Attention, Cost, Limit, Linear, Step, Work
+from vkattn.errors import InvalidArgumentError
+from vkattn.kernels.quant.formats import BLOCK_FORMATS
+
+VKATTN = "vkattn"
+UNKNOWN_ORDER = "vkattn, unknown element order"
+PORTABLE = "vkattn, no matrix units"
+COLD = "vkattn, cold caches"
+LIMIT = "limit"
+FLASH = "FlashAttention-2"
+CUDNN = "cuDNN"
+GGML = "ggml"
+GGML_KHR = "ggml, KHR matrices only"
+GGML_SCALAR = "ggml, no matrix units"
+NCNN = "ncnn"
+GGML_PATHS = (GGML, GGML_KHR, GGML_SCALAR)
+
+# "speed" is their time over ours, and "rate" our rate over theirs. In the others, lower is better:
+# "cost" is our time over theirs, "memory" our peak over theirs, and "seconds" is no ratio.
+Metric = Literal["speed", "rate", "cost", "memory", "seconds"]
+
+
+class Job(NamedTuple):
+    subject: str
+    work: Work
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject}: {self.work.name}"
+
+
+class Pair(NamedTuple):
+    ours: Job
+    against: tuple[Job, ...]  # the fastest of them counts
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    pairs: tuple[Pair, ...]  # the row's value is their geometric mean
+    metric: Metric = "speed"
+    floor: float | None = None
+    goal: float | None = None
+
+
+def _versus(work: Work, *peers: str, ours: str = VKATTN) -> tuple[Pair]:
+    return (Pair(Job(ours, work), tuple(Job(peer, work) for peer in peers)),)
+
+
+def _beside(work: Work, other: Work, subject: str = VKATTN) -> tuple[Pair]:
+    return (Pair(Job(VKATTN, work), (Job(subject, other),)),)
+
+
+def _prefill(sizes: Sizes, head_dim: int, length: int, causal: bool = False) -> Attention:
+    heads = round(sizes.width / head_dim)
+    return Attention(sizes.lengths[-1] // length, heads, heads, length, length, head_dim, causal)
+
+
+def _plain(sizes: Sizes) -> Attention:
+    return _prefill(sizes, sizes.head_dims[-1], sizes.lengths[1])
+
+
+def _one_sequence(sizes: Sizes, length: int, head_dim: int | None = None) -> Attention:
+    return Attention(1, sizes.heads, sizes.heads, length, length, head_dim or sizes.head_dims[-1])
+
+
+def _decode(sizes: Sizes, batch: int, keys: int) -> Attention:
+    return Attention(batch, sizes.heads, sizes.heads // 4, 1, keys, sizes.head_dims[-1], keys="cache")
+
+
+def _prefill_set(sizes: Sizes, lengths: Sequence[int]) -> dict[str, Attention]:
+    return {
+        f"D {head_dim}, {length:,}{', causal' * causal}": _prefill(sizes, head_dim, length, causal)
+        for head_dim in sizes.head_dims
+        for causal in (False, True)
+        for length in lengths
+    }
+
+
+def _limit_rows(sizes: Sizes) -> Iterator[Row]:
+    matrices = Limit("matrix units alone", Cost(sizes.graph_flops, 1, "TFLOP/s"))
+    read = Limit("plain read", Cost(1, 2 * sizes.rotation_bytes, "GB/s"))
+    yield Row("Prefill against the matrix units alone", _beside(_plain(sizes), matrices, LIMIT), "rate")
+    for batch, keys in sizes.decodes:
+        yield Row(
+            f"Decode, {batch} × {keys:,}, against a read", _beside(_decode(sizes, batch, keys), read, LIMIT), "rate"
+        )
+    yield Row("Q5_K, 1 token, against a read", _beside(Linear("Q5_K", *sizes.matrix, 1), read, LIMIT), "rate")
+
+
+def _prefill_rows(sizes: Sizes) -> Iterator[Row]:
+    shapes = _prefill_set(sizes, sizes.lengths)
+    for title, work in shapes.items():
+        yield Row(title, _versus(work, FLASH), goal=1.0)
+        yield Row(title, _versus(work, CUDNN))
+        yield Row(title, _versus(work, GGML), floor=1.2, goal=1.6)
+    for peer, floor, goal in ((FLASH, 0.9, 1.1), (CUDNN, None, None), (GGML, None, None)):
+        yield Row("Geometric mean", tuple(_versus(work, peer)[0] for work in shapes.values()), "speed", floor, goal)
+
+
+def _option_rows(sizes: Sizes) -> Iterator[Row]:
+    plain, heads = _plain(sizes), sizes.heads
+    for title, work in {
+        f"GQA {heads}:{heads // 4}": replace(
+            plain, batch=max(plain.batch * plain.heads // heads, 1), heads=heads, kv_heads=heads // 4
+        ),
+        f"Length {sizes.ragged_length:,}": replace(plain, q_len=sizes.ragged_length, kv_len=sizes.ragged_length),
+        "Padding mask": replace(plain, padded=True),
+        "bshd": replace(plain, layout="bshd"),
+        "bf16": replace(plain, dtype="bfloat16"),
+    }.items():
+        yield Row(f"{title} against plain", _beside(work, plain), "rate", 0.75, 0.95)
+    causal = _prefill(sizes, plain.head_dim, sizes.lengths[-1], True)
+    window = causal.kv_len // 16
+    yield Row(f"Window of {window:,} against causal", _beside(replace(causal, window=window), causal), "speed", 4, 7)
+
+
+def _head_size_rows(sizes: Sizes) -> Iterator[Row]:
+    for head_dim in sizes.other_head_dims:
+        yield Row(f"D {head_dim}", _versus(_prefill(sizes, head_dim, sizes.lengths[1]), FLASH), floor=0.5, goal=0.9)
+
+
+def _unknown_order_rows(sizes: Sizes) -> Iterator[Row]:
+    for title, work in _prefill_set(sizes, sizes.lengths[1:2]).items():
+        yield Row(title, _versus(work, GGML_KHR, ours=UNKNOWN_ORDER), floor=1.2, goal=2.5)
+
+
+def _portable_rows(sizes: Sizes) -> Iterator[Row]:
+    for title, work in _prefill_set(sizes, sizes.lengths[1:2]).items():
+        yield Row(title, _versus(work, GGML_SCALAR, ours=PORTABLE), floor=1.0, goal=1.4)
+
+
+def _decode_rows(sizes: Sizes) -> Iterator[Row]:
+    for index, (batch, keys) in enumerate(sizes.decodes):
+        work, title = _decode(sizes, batch, keys), f"{batch} × {keys:,}"
+        yield Row(title, _versus(work, FLASH))
+        yield Row(title, _versus(work, CUDNN), floor=0.85, goal=1.0)
+        yield Row(title, _versus(work, *GGML_PATHS), floor=None if index else 1.1)
+        yield Row(f"{title}, paged against contiguous", _beside(replace(work, keys="paged"), work), "cost", goal=1.1)
+        yield Row(f"{title}, q8_0 against fp16", _beside(replace(work, keys="q8_0"), work), goal=1.4)
+
+
+def _linears(sizes: Sizes, format: str, token_counts: Sequence[int]) -> list[Linear]:
+    return [Linear(format, *shape, tokens) for tokens in token_counts for shape in (sizes.matrix, sizes.matrix[::-1])]
+
+
+def _linear_title(work: Linear) -> str:
+    return f"{work.rows}×{work.depth}, {work.tokens} token{'s' * (work.tokens > 1)}"
+
+
+def _q5_k_rows(sizes: Sizes) -> Iterator[Row]:
+    targets = {sizes.linear_tokens[0]: (1.1, 1.4), sizes.linear_tokens[-1]: (1.2, 2.0)}
+    for work in _linears(sizes, "Q5_K", sizes.linear_tokens):
+        yield Row(_linear_title(work), _versus(work, *GGML_PATHS), "speed", *targets.get(work.tokens, (None, 1.2)))
+
+
+def _format_rows(sizes: Sizes) -> Iterator[Row]:
+    for format in [format for format in BLOCK_FORMATS if format != "Q5_K"]:
+        for work in _linears(sizes, format, (sizes.linear_tokens[0], sizes.linear_tokens[-1])):
+            yield Row(f"{work.format}, {_linear_title(work)}", _versus(work, GGML), goal=1.2)
+
+
+def _memory_rows(sizes: Sizes) -> Iterator[Row]:
+    lengths = sizes.lengths[1], 10 * sizes.lengths[1]
+    short, long = (replace(_one_sequence(sizes, length), causal=True, timing="peak memory") for length in lengths)
+    title = f"{long.kv_len:,} tokens against {short.kv_len:,}"
+    yield Row(f"Time, {title}", _beside(long, short), "cost")
+    # Linear growth is ten times, and a tenth more allows for buffers that are rounded up.
+    yield Row(f"Peak memory, {title}", _beside(long, short), "memory", floor=11)
+
+
+def _step_rows(sizes: Sizes) -> Iterator[Row]:
+    history = _decode(sizes, 1, 128)
+    bare = Step("bare submit and wait", history)
+    yield Row("Replayed step against a bare submit", _beside(Step("replayed step", history), bare), "cost", floor=2)
+    yield Row("Plain step against a bare submit", _beside(Step("plain step", history), bare), "cost", goal=2)
+
+
+def _host_rows(sizes: Sizes) -> Iterator[Row]:
+    work = replace(_one_sequence(sizes, sizes.lengths[1]), dtype="float32", timing="whole call")
+    yield Row("NumPy in and out, fp32", _versus(work, NCNN), floor=2, goal=4)
+
+
+def _first_call_rows(sizes: Sizes) -> Iterator[Row]:
+    """In this order in one process: the first also probes the driver and runs the self-test."""
+    for when, head_dim in zip(("in a new process", "at a new head size"), sizes.head_dims[::-1], strict=True):
+        work = replace(_one_sequence(sizes, sizes.lengths[0], head_dim), causal=True, timing="first call")
+        yield Row(f"First call {when}, D {head_dim}", _versus(work, ours=COLD), "seconds", 3, 1)
+
+
+_GROUPS = {
+    "limits": _limit_rows,
+    "prefill": _prefill_rows,
+    "options": _option_rows,
+    "head-sizes": _head_size_rows,
+    "unknown-order": _unknown_order_rows,
+    "portable": _portable_rows,
+    "decode": _decode_rows,
+    "q5_k": _q5_k_rows,
+    "formats": _format_rows,
+    "memory": _memory_rows,
+    "step": _step_rows,
+    "host": _host_rows,
+    "first-call": _first_call_rows,
+}
+GROUPS = tuple(_GROUPS)
+
+
+def select_rows(sizes: Sizes, groups: Sequence[str] = GROUPS) -> dict[str, list[Row]]:
+    for group in groups:
+        if group not in GROUPS:
+            raise InvalidArgumentError(f"there is no group {group!r}; choose from {', '.join(GROUPS)}")
+    return {group: list(rows(sizes)) for group, rows in _GROUPS.items() if group in groups}
+
+
+def jobs_of(groups: dict[str, list[Row]]) -> list[Job]:
+    """Each job once, with those that are compared next to each other."""
+    pairs = [pair for rows in groups.values() for row in rows for pair in row.pairs]
+    return list(dict.fromkeys(job for pair in pairs for job in (pair.ours, *pair.against)))

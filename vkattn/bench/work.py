@@ -1,0 +1,139 @@
+"""What gets timed, as plain data that every implementation reads."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from vkattn.kernels.quant.formats import BLOCK_FORMATS
+
+Unit = Literal["TFLOP/s", "GB/s"]
+
+# From this many query tokens, arithmetic takes longer than reading.
+_MANY_TOKENS = 16
+_ELEMENT_BYTES = {"float32": 4.0, "float16": 2.0, "bfloat16": 2.0}
+_Q8_0_BYTES = 34 / 32
+
+
+class Cost(NamedTuple):
+    """Of one call."""
+
+    flops: int
+    nbytes: int  # that it must move
+    unit: Unit | None  # of its rate; None where only the time matters
+
+
+@dataclass(frozen=True)
+class Attention:
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    causal: bool = False
+    dtype: str = "float16"
+    layout: Literal["bhsd", "bshd"] = "bhsd"
+    window: int | None = None  # keys that a causal query sees
+    padded: bool = False  # a [B,1,1,Lk] mask hides the keys past `visible_keys`
+    keys: Literal["tensor", "cache", "paged", "q8_0"] = "tensor"  # how K and V are held
+    timing: Literal["device", "peak memory", "whole call", "first call"] = "device"
+
+    @property
+    def name(self) -> str:
+        size = f"{self.batch}x{self.kv_len} {self.heads}:{self.kv_heads} heads D{self.head_dim}"
+        traits = {
+            "causal": self.causal,
+            self.dtype: self.dtype != "float16",
+            self.layout: self.layout != "bhsd",
+            f"window {self.window}": self.window is not None,
+            "padded": self.padded,
+            self.keys: self.keys in ("paged", "q8_0"),
+            self.timing: self.timing != "device",
+        }
+        return " ".join(
+            ["decode" if self.q_len == 1 else "prefill", size, *(trait for trait in traits if traits[trait])]
+        )
+
+    @property
+    def visible_keys(self) -> list[int]:
+        """Per item. Padding ends inside a tile, and hides too little for skipped tiles to flatter the time."""
+        step = self.kv_len // (32 * self.batch) + 1 if self.padded else 0
+        return [self.kv_len - (item + 1) * step for item in range(self.batch)]
+
+    @property
+    def cost(self) -> Cost:
+        pairs = self.q_len * sum(self.visible_keys)
+        if self.causal:  # half of the square, by FlashAttention's convention, less what a window cuts off
+            pairs = self.batch * (self.kv_len**2 - (self.kv_len - (self.window or self.kv_len)) ** 2) // 2
+        query_bytes = _ELEMENT_BYTES[self.dtype]
+        key_bytes = _Q8_0_BYTES if self.keys == "q8_0" else query_bytes
+        row_bytes = self.heads * self.q_len * query_bytes + self.kv_heads * self.kv_len * key_bytes
+        unit: Unit = "TFLOP/s" if self.q_len >= _MANY_TOKENS else "GB/s"
+        return Cost(
+            4 * self.heads * pairs * self.head_dim,
+            int(2 * self.batch * self.head_dim * row_bytes),
+            unit if self.timing in ("device", "peak memory") else None,
+        )
+
+
+@dataclass(frozen=True)
+class Linear:
+    """fp32 activations in and out, as in ggml."""
+
+    format: str
+    rows: int
+    depth: int
+    tokens: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.format} {self.rows}x{self.depth} {self.tokens} token{'s' * (self.tokens > 1)}"
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(
+            2 * self.rows * self.depth * self.tokens,
+            self.rows * BLOCK_FORMATS[self.format].row_bytes(self.depth),
+            "TFLOP/s" if self.tokens >= _MANY_TOKENS else "GB/s",
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    """Append one token to a short cache, attend, and wait, from Python; or only submit and wait."""
+
+    kind: Literal["replayed step", "plain step", "bare submit and wait"]
+    history: Attention
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    @property
+    def cost(self) -> Cost:
+        return self.history.cost._replace(unit=None)
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: Literal["plain read", "matrix units alone"]
+    cost: Cost
+
+
+Work = Attention | Linear | Step | Limit
+
+
+def on_device_time(work: Work) -> bool:
+    """Whether timing it keeps the device busy."""
+    return work.cost.unit is not None
+
+
+def family(work: Work) -> Hashable:
+    """Equal for works that share pipelines or weights, and so are best prepared by one process."""
+    if isinstance(work, Linear):
+        return work.format
+    if isinstance(work, Attention) and work.timing != "first call":
+        return work.head_dim, work.causal, work.dtype, work.window, work.padded, work.keys, work.heads // work.kv_heads
+    return type(work).__name__
