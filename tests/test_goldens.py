@@ -11,11 +11,13 @@ def trials():
     for path in golden_files():
         name = path.relative_to(GOLDENS).with_suffix("").as_posix()
         try:
-            modes = RUNNERS[Case(path).kernel].modes()
+            runner = RUNNERS[Case(path).kernel]
         except Exception:  # The test meets the same fault, and fails for this file alone.
-            modes = [None]
-        for mode in modes:
-            yield pytest.param(path, mode, id=f"{name}-{mode}")
+            yield pytest.param(path, None, id=name)
+            continue
+        for mode in runner.modes():
+            marks = [pytest.mark.once] if mode.specialize and runner.specialized_once else []
+            yield pytest.param(path, mode, id=f"{name}-{mode}", marks=marks)
 
 
 @pytest.mark.parametrize(("path", "mode"), list(trials()))

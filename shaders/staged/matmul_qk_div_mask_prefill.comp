@@ -56,7 +56,7 @@ void main() {
     sum_terms(psc(head_dim), products);
 
     Matrix mask = plane(mask_plane(head), padded(psc(mask_len)), columns, true);
-    REPEAT(i, 4) {
+    EACH(i, 4) {
         // The mask covers the last keys. For earlier ones this wraps round, and is outside it.
         uint mask_row = key + i - (psc(kv_len) - psc(mask_len));
         uvec4 mask_bits = HAS_MASK ? read_mask_t(mask, mask_row, query) : uvec4(0);

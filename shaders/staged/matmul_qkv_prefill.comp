@@ -46,5 +46,5 @@ void main() {
     sum_terms(psc(kv_len), sums);
     Matrix target = head_of(head, psc(batch), psc(q_len), psc(heads), psc(head_dim), attention_c4);
     target.aligned = aligned;
-    REPEAT(i, 4) REPEAT(part, PARTS) store_result(target, query + i, channel + part * 4, sums[part][i]);
+    EACH(i, 4) REPEAT(part, PARTS) store_result(target, query + i, channel + part * 4, sums[part][i]);
 }

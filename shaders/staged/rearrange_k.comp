@@ -33,6 +33,6 @@ void main() {
         write_tile_key_cache(slots, channel, token, transposed(read_tile_key(source, token, channel)));
     } else {
         uvec4 bits = read_key(source, 0, channel);
-        REPEAT(i, 4) write_key_cache(slots, channel + i, 0, uvec4(bits[i]));
+        EACH(i, 4) write_key_cache(slots, channel + i, 0, uvec4(bits[i]));
     }
 }

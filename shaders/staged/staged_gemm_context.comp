@@ -42,5 +42,5 @@ void main() {
     Sum sums[PARTS];
     sum_terms(psc(padded_kv), sums);
     Matrix target = plane(head, psc(padded_dv), psc(padded_q), true);
-    REPEAT(i, 4) store_context_t(target, channel + i, p.first_query + query, sums[0][i]);
+    EACH(i, 4) store_context_t(target, channel + i, p.first_query + query, sums[0][i]);
 }

@@ -57,7 +57,7 @@ void main() {
     Matrix mask = some_columns(plane(mask_plane(head), rows, padded(psc(mask_len)), false), 0, psc(mask_len));
     // The mask covers the last keys. For earlier ones this wraps round, and is outside it.
     uint mask_column = key - (psc(kv_len) - psc(mask_len));
-    REPEAT(i, 4) {
+    EACH(i, 4) {
         uvec4 mask_bits = HAS_MASK ? read_mask_padded(mask, query + i, mask_column) : uvec4(0);
         bvec4 covered = inside(mask, query + i, mask_column);
         vec4 row = masked_scores(products[0][i], mask_bits, covered, uvec4(query + i), key + LANES);

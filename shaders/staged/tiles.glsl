@@ -6,6 +6,9 @@
 // A size for psc().
 #define SIZE(id, name) layout(constant_id = id) const uint name = 0
 
+// A short loop that the driver unrolls if it sees fit. Outside inner loops, forcing it only makes pipelines slow to build.
+#define EACH(i, count) for (uint i = 0; i < (count); i++)
+
 struct Matrix {
     uint rows, columns;
     uint first, row_stride;  // in elements
@@ -52,7 +55,18 @@ uvec4 indices(Matrix matrix, uint row, uint column) {
 
 // A negative column has wrapped round, and so is outside too.
 bvec4 inside(Matrix matrix, uint row, uint column) {
-    return lessThan(column + LANES, uvec4(row < matrix.rows ? matrix.columns : 0));
+    return lessThan(column + LANES, uvec4(uint(row < matrix.rows) * matrix.columns));
+}
+
+bool is_vector(Matrix matrix, uint row, uint column) {
+    bool whole = all(inside(matrix, row, column)), starts_one = (indices(matrix, row, column).x & 3u) == 0;
+    bool vector = whole && starts_one;
+    return vector || matrix.aligned;
+}
+
+// A vector's index and 1, or two zeros if it is outside the matrix.
+uvec2 vector_at(Matrix matrix, uint row, uint column) {
+    return uvec2(indices(matrix, row, column).x >> 2, 1) * uint(inside(matrix, row, column).x);
 }
 
 Tile transposed(Tile tile) {
@@ -69,7 +83,10 @@ vec4 decode(uint format, uvec4 bits) {
 
 uvec4 encode(uint format, vec4 values) {
     if (format == FORMAT_FP32) return floatBitsToUint(values);
-    return split_words(uvec2(pack_pair(format, values.xy), pack_pair(format, values.zw)));
+    uvec4 bits;
+    if (format == FORMAT_FP16) REPEAT(i, 4) bits[i] = fp16_bits(values[i]);
+    else REPEAT(i, 4) bits[i] = bf16_bits(values[i]);
+    return bits;
 }
 
 #define VIEWS(slot, access, name) \
@@ -78,32 +95,39 @@ uvec4 encode(uint format, vec4 values) {
     layout(binding = slot) access buffer name##_as_quads { uvec4 name##_quads[]; };
 
 // Declares a buffer, with read_<name> and read_tile_<name> for bits, and load_<name> and load_tile_<name> for floats.
-// A mat4 holds row i of a tile as its vector i.
+// A mat4 holds row i of a tile as its vector i. The loads are for inner loops: they branch only on constants, and
+// once a tile, since SwiftShader takes minutes to build a loop that has hundreds of branches.
 #define INPUT(slot, name, format) \
     VIEWS(slot, readonly, name) \
-    uvec4 read_vector_##name(uint index) { \
-        return format == FORMAT_FP32 ? name##_quads[index >> 2] : split_words(name##_pairs[index >> 2]); \
+    uvec4 gather_##name(Matrix matrix, uint row, uint column) { \
+        uint halves = uint(format != FORMAT_FP32); \
+        uvec4 live = uvec4(inside(matrix, row, column)), at = indices(matrix, row, column) * live, word = at >> halves; \
+        uvec4 words = uvec4(name[word.x], name[word.y], name[word.z], name[word.w]); \
+        return ((words >> ((at & halves) * 16)) & (0xFFFFFFFFu >> (halves * 16))) * live; \
     } \
+    uvec4 quad_##name(uvec2 at) { return name##_quads[at.x] * at.y; } \
+    uvec4 pair_##name(uvec2 at) { return split_words(name##_pairs[at.x] * at.y); } \
     uvec4 read_##name(Matrix matrix, uint row, uint column) { \
-        uvec4 at = indices(matrix, row, column); \
-        bvec4 live = inside(matrix, row, column); \
-        if (matrix.aligned) return read_vector_##name(live.x ? at.x : 0) * uint(live.x); \
-        if (all(live) && (at.x & 3u) == 0) return read_vector_##name(at.x); \
-        at *= uvec4(live); \
-        uvec4 word = format == FORMAT_FP32 ? at : at >> 1; \
-        uvec4 bits = uvec4(name[word.x], name[word.y], name[word.z], name[word.w]); \
-        return (format == FORMAT_FP32 ? bits : (bits >> ((at & 1u) * 16)) & 0xFFFFu) * uvec4(live); \
+        uvec2 at = vector_at(matrix, row, column); \
+        if (!is_vector(matrix, row, column)) return gather_##name(matrix, row, column); \
+        return format == FORMAT_FP32 ? quad_##name(at) : pair_##name(at); \
     } \
     Tile read_tile_##name(Matrix matrix, uint row, uint column) { \
         Tile tile; \
-        REPEAT(i, 4) tile[i] = read_##name(matrix, row + i, column); \
+        EACH(i, 4) tile[i] = read_##name(matrix, row + i, column); \
         return tile; \
     } \
-    vec4 load_##name(Matrix matrix, uint row, uint column) { return decode(format, read_##name(matrix, row, column)); } \
+    vec4 load_##name(Matrix matrix, uint row, uint column) { return decode(format, gather_##name(matrix, row, column)); } \
     mat4 load_tile_##name(Matrix matrix, uint row, uint column) { \
-        mat4 tile; \
-        REPEAT(i, 4) tile[i] = load_##name(matrix, row + i, column); \
-        return tile; \
+        Tile tile; \
+        if (!matrix.aligned) REPEAT(i, 4) tile[i] = gather_##name(matrix, row + i, column); \
+        else if (format == FORMAT_FP32) REPEAT(i, 4) tile[i] = quad_##name(vector_at(matrix, row + i, column)); \
+        else REPEAT(i, 4) tile[i] = pair_##name(vector_at(matrix, row + i, column)); \
+        mat4 values; \
+        if (format == FORMAT_FP32) REPEAT(i, 4) values[i] = decode(FORMAT_FP32, tile[i]); \
+        else if (format == FORMAT_FP16) REPEAT(i, 4) values[i] = decode(FORMAT_FP16, tile[i]); \
+        else REPEAT(i, 4) values[i] = decode(FORMAT_BF16, tile[i]); \
+        return values; \
     }
 
 // Declares a buffer, with write_<name> and write_tile_<name> for bits, and store_<name> for floats.
@@ -112,18 +136,19 @@ uvec4 encode(uint format, vec4 values) {
     void write_##name(Matrix matrix, uint row, uint column, uvec4 bits) { \
         uvec4 at = indices(matrix, row, column); \
         bvec4 live = inside(matrix, row, column); \
-        if (matrix.aligned ? live.x : all(live) && (at.x & 3u) == 0) { \
+        if (!is_vector(matrix, row, column)) { \
+            [[dont_unroll]] for (uint left = uint(dot(vec4(live), vec4(1.0))); left > 0; left--) { \
+                if (format == FORMAT_FP32) name[at.x] = bits.x; \
+                else STORE_BITS(name, at.x >> 1, (at.x & 1u) * 16, 0xFFFFu, bits.x) \
+                at = at.yzww, bits = bits.yzww; \
+            } \
+        } else if (live.x) { \
             if (format == FORMAT_FP32) name##_quads[at.x >> 2] = bits; \
             else name##_pairs[at.x >> 2] = bits.xz | (bits.yw << 16); \
-        } else if (!matrix.aligned) { \
-            REPEAT(i, 4) if (live[i]) { \
-                if (format == FORMAT_FP32) name[at[i]] = bits[i]; \
-                else STORE_BITS(name, at[i] >> 1, (at[i] & 1u) * 16, 0xFFFFu, bits[i]) \
-            } \
         } \
     } \
     void write_tile_##name(Matrix matrix, uint row, uint column, Tile tile) { \
-        REPEAT(i, 4) write_##name(matrix, row + i, column, tile[i]); \
+        EACH(i, 4) write_##name(matrix, row + i, column, tile[i]); \
     } \
     void store_##name(Matrix matrix, uint row, uint column, vec4 values) { \
         write_##name(matrix, row, column, encode(format, values)); \

@@ -29,7 +29,8 @@ def run(trial, function, scalars, **fixed):
 
 
 def runner(function, *scalars, **fixed):
-    return Runner(functools.partial(run, function=function, scalars=scalars, **fixed), {key: key for key in STORAGE})
+    run_one = functools.partial(run, function=function, scalars=scalars, **fixed)
+    return Runner(run_one, {precision: precision for precision in STORAGE}, specialized_once=True)
 
 
 RUNNERS = {

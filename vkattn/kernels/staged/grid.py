@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from vkattn.compiler.module import Scalar
 from vkattn.dtypes import FLOAT32, FORMATS, INT32
-from vkattn.integers import ceil_div
+from vkattn.integers import ceil_div, spans
 from vkattn.kernels.launch import launch
 from vkattn.kernels.port import sized_kernel
 from vkattn.tensor import Tensor
@@ -12,6 +12,10 @@ from vkattn.tensor import Tensor
 GROUP_SIZE = 64
 # The operations that moving one tile is counted as.
 MOVE_WORK = 256
+# More than any shader spends in the loops that read and write its tiles.
+TILE_LOOPS = 200
+# A submission's budget is sized for matrix units, which these kernels do not use.
+_WORK_WEIGHT = 4
 
 
 def quads(count: int) -> int:
@@ -32,16 +36,15 @@ def run(
     specialize: bool = False,
     switches: Mapping[str, Scalar] | None = None,
     push: Mapping[str, Scalar] | None = None,
-    loops: int = 0,
+    loops: int = TILE_LOOPS,
     work: int = MOVE_WORK,
 ) -> None:
     """Run `invocations`, each of `loops` and `work`, in as many dispatches as the device's limits ask for."""
     device = next(tensor.device for tensor in bindings.values() if tensor is not None)
     limits = device.capabilities.limits
     kernel = sized_kernel(shader, sizes or {}, specialize, **(switches or {}))
-    groups, group_work = ceil_div(invocations, GROUP_SIZE), work * GROUP_SIZE
+    groups, group_work = ceil_div(invocations, GROUP_SIZE), work * _WORK_WEIGHT * GROUP_SIZE
     step = max(1, min(limits.workgroup_count[0], limits.submission_work // group_work))
-    for first in range(0, groups, step):
-        count = min(step, groups - first)
+    for first, count in spans(groups, step):
         values = {**(sizes or {}), **(push or {}), "first_group": first}
         launch(device, kernel, (count, 1, 1), bindings, values, loops=loops, work=count * group_work)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vkattn.integers import ceil_div
-from vkattn.kernels.staged.grid import GROUP_SIZE, format_of, quads, run
+from vkattn.kernels.staged.grid import GROUP_SIZE, TILE_LOOPS, format_of, quads, run
 from vkattn.tensor import Tensor
 
 # In the order of the MASK_* constants of scores.glsl.
@@ -34,8 +34,8 @@ class Scoring:
 
 
 def sum_loops(terms: int, unroll: int = 4) -> int:
-    """The loop iterations of sum.glsl. A driver also counts the pass that leaves a loop."""
-    return ceil_div(terms, unroll) + 2 * ceil_div(terms, _SUM_BLOCK) + 2
+    """The loop iterations of a shader that includes sum.glsl. A driver also counts the pass that leaves a loop."""
+    return ceil_div(terms, unroll) + 2 * ceil_div(terms, _SUM_BLOCK) + TILE_LOOPS
 
 
 def qk_prefill(
