@@ -234,7 +234,7 @@ def test_output_to_a_pipe_keeps_the_pipe(source):
         (["elsewhere/fill it.comp"], "two shaders"),
         (["absent.comp"], "cannot read"),
         (["qk_cros"], "did you mean qk_cross?"),
-        (["transpose_16", "--path", "storage_image"], "Its paths are buffer, image"),
+        (["rearrange_q", "--path", "storage_image"], "Its paths are buffer"),
         (["-o", "my shaders é/fill it.comp"], "the source itself"),
         (["-o", "my shaders é/local.glsl/out.spv"], "cannot write"),
     ],

@@ -94,7 +94,7 @@ def test_the_validation_layer_loads_only_on_request_and_then_reports(kompute, ru
 def test_only_features_that_need_no_enabling_are_offered(kompute, make_device):
     device, direct = kompute(), make_device(backend="vulkan")
     subgroups = {name for name in direct.capabilities.features if name.startswith("subgroup")}
-    images = {"storage_images"} if hasattr(session.import_kp(), "Image") else set()
+    images = {"storage_images", "texel_buffers"} if hasattr(session.import_kp(), "Image") else set()
     assert device.capabilities.features == subgroups - {"subgroup_size_control"} | images
     assert not device.capabilities.matrix_shapes
 
@@ -104,6 +104,7 @@ def test_images_run_or_name_the_other_back_end(kompute):
     calls = (
         lambda: vkattn.attention(x, x, x, kernel="cross_image", device=device),
         lambda: vkattn.kernels.qk_cross_pack1to4(x[0], x[0] / 4, path="image", device=device),
+        lambda: vkattn.kernels.transpose_32(np.ones((70, 90), np.float32), path="image", device=device),
     )
     for call in calls:
         if hasattr(session.import_kp(), "Image"):

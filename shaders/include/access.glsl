@@ -11,6 +11,7 @@
 #ifndef VKATTN_ACCESS
 #define VKATTN_ACCESS
 #include "precision.glsl"
+#include "texels.glsl"
 
 int stacked_row(ivec3 at, ivec2 size) { return at.z * size.y + at.y; }
 
@@ -41,7 +42,7 @@ int stacked_row(ivec3 at, ivec2 size) { return at.z * size.y + at.y; }
 ivec2 texel_of(ivec3 at, ivec2 size) { return ivec2(at.x, stacked_row(at, size)); }
 
 vec4 decode_texel(vec4 texel) { return texel; }
-vec4 decode_texel(uvec4 bits) { return vec4(unpackHalf2x16(bits.x | bits.y << 16), unpackHalf2x16(bits.z | bits.w << 16)); }
+vec4 decode_texel(uvec4 bits) { return widen_halves(bits); }
 
 #if PACK1_BITS == 16
 #define IMAGE1(slot) layout(binding = slot, r16ui) uniform uimage2D

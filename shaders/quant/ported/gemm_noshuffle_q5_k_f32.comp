@@ -3,6 +3,7 @@
 #version 450
 #include "common.glsl"
 #include "elements.glsl"
+#include "texels.glsl"
 
 layout(local_size_x = 1, local_size_y = 64) in;
 layout(constant_id = 0) const uint m = 0;
@@ -19,10 +20,10 @@ layout(binding = 6) writeonly buffer Result { float dst[]; };
 
 // Both give tokens 8 * octet onwards of the flat [k, padded n].
 #ifdef IMAGE
-layout(binding = 5) uniform samplerBuffer activations_t;
+HALF_TEXELS_IN(5, activations_t);
 
 mat2x4 load_tokens(uint octet) {
-    return mat2x4(texelFetch(activations_t, int(2 * octet)), texelFetch(activations_t, int(2 * octet + 1)));
+    return mat2x4(fetch_half_texel(activations_t, 2 * octet), fetch_half_texel(activations_t, 2 * octet + 1));
 }
 #else
 layout(binding = 5) readonly buffer Activations { uvec4 activations_t[]; };

@@ -4,6 +4,7 @@
 // Grid: (cols / 4, padded rows / 4).
 #include "common.glsl"
 #include "elements.glsl"
+#include "texels.glsl"
 
 layout(local_size_x = 8, local_size_y = 8) in;
 layout(constant_id = 0) const uint rows = 0;
@@ -12,10 +13,13 @@ layout(push_constant) uniform Sizes { uint rows, cols; } p;
 
 #if SOURCE_BITS == 32
 #define SourceQuad uvec4
+#define SOURCE_TEXEL rgba32ui
 #elif SOURCE_BITS == 16
 #define SourceQuad uvec2
+#define SOURCE_TEXEL rgba16ui
 #else
 #define SourceQuad uint
+#define SOURCE_TEXEL rgba8ui
 #endif
 
 #if TARGET_BITS == 32
@@ -33,12 +37,12 @@ layout(push_constant) uniform Sizes { uint rows, cols; } p;
 #endif
 
 #ifdef IMAGE
-layout(binding = 0) uniform usamplerBuffer source;
-layout(binding = 1, TARGET_TEXEL) uniform uimageBuffer target;
+TEXELS_IN(0, SOURCE_TEXEL, source);
+TEXELS_INOUT(1, TARGET_TEXEL, target);
 
-uvec4 load_source(uint quad) { return texelFetch(source, int(quad)); }
-uvec4 load_target(uint quad) { return imageLoad(target, int(quad)); }
-void store_target(uint quad, uvec4 elements) { imageStore(target, int(quad), elements); }
+uvec4 load_source(uint quad) { return fetch_texel(source, quad); }
+uvec4 load_target(uint quad) { return imageLoad(target, texel_at(quad)); }
+void store_target(uint quad, uvec4 elements) { imageStore(target, texel_at(quad), elements); }
 #else
 layout(binding = 0) readonly buffer Source { SourceQuad source[]; };
 layout(binding = 1) buffer Target { TargetQuad target[]; };

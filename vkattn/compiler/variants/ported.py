@@ -8,4 +8,9 @@ _HELPERS = ("noshuffle_repack", "noshuffle_normalize", "noshuffle_finish")
 VARIANTS: tuple[Variant, ...] = (
     *(Variant(name, f"quant/ported/{name}.comp") for name in _ON_BOTH_PATHS + _HELPERS),
     *(Variant(f"{name}.image", f"quant/ported/{name}.comp", {"IMAGE": 1}) for name in _ON_BOTH_PATHS),
+    # Kompute runs these in place of the above.
+    *(
+        Variant(f"{name}.storage_image", f"quant/ported/{name}.comp", {"IMAGE": 1, "PATH_STORAGE_IMAGE": 1})
+        for name in _ON_BOTH_PATHS
+    ),
 )

@@ -14,7 +14,6 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from vkattn.dtypes import FLOAT32, DType, HostArray
-from vkattn.errors import UnsupportedError
 from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.dispatcher import (
     Buffer,
@@ -30,6 +29,7 @@ from vkattn.runtime.kompute.images import Images, KomputeImage
 from vkattn.runtime.kompute.memory import KomputeBuffer, Memory
 from vkattn.runtime.kompute.pipelines import Pipelines
 from vkattn.runtime.kompute.session import Session
+from vkattn.runtime.kompute.texels import TEXELS_PER_ROW, TexelImages, on_storage_images
 from vkattn.runtime.kompute.transfers import Transfers
 from vkattn.runtime.kompute.windows import Windows
 from vkattn.runtime.vulkan.api import enumerate_all
@@ -40,16 +40,17 @@ from vkattn.runtime.vulkan.physical import physical_devices, submission_work
 def usable_through_kompute(capabilities: Capabilities, has_images: bool) -> Capabilities:
     """kp opens a Vulkan 1.1 device and enables no feature. Subgroup operations and storage images need none."""
     kept = {name for name in capabilities.features if name.startswith("subgroup_")} - {"subgroup_size_control"}
-    if has_images:
-        kept |= capabilities.features & {"storage_images"}
+    if has_images and "storage_images" in capabilities.features:
+        kept |= capabilities.features & {"storage_images", "texel_buffers"}
     limits = capabilities.limits
+    texels = min(limits.texel_buffer_elements, TEXELS_PER_ROW * limits.image_size_2d)
     work = min(limits.submission_work, submission_work(capabilities.type, capabilities.compute_units, False))
     return dataclasses.replace(
         capabilities,
         api_version=(1, 1),
         features=frozenset(kept),
         matrix_shapes=(),
-        limits=dataclasses.replace(limits, submission_work=work),
+        limits=dataclasses.replace(limits, submission_work=work, texel_buffer_elements=texels),
     )
 
 
@@ -72,7 +73,7 @@ class _Job(NamedTuple):
     """A dispatch that is ready to run, or has begun."""
 
     steps: Iterator[object]
-    held: tuple[Dispatch, Windows]
+    held: tuple[Dispatch, Windows, TexelImages]
 
 
 class KomputeDispatcher(Dispatcher):
@@ -177,18 +178,20 @@ class KomputeDispatcher(Dispatcher):
         self._pipelines.extra_room = sum(len(each.dispatches) for each in self._recordings)
 
     def _prepare(self, dispatch: Dispatch) -> _Job:
-        module = dispatch.kernel.module
-        windows = Windows(self._memory, self._transfers)
-        bound = [self._placeholder] * max((binding.index + 1 for binding in module.bindings), default=1)
-        for binding, resource in zip(module.bindings, dispatch.resources, strict=True):
-            if binding.kind not in ("buffer", "storage_image"):
-                raise UnsupportedError(f'{module.name} has a {binding.kind}, which Kompute lacks; use backend="vulkan"')
+        kernel = on_storage_images(dispatch.kernel)
+        windows, texels = Windows(self._memory, self._transfers), TexelImages(self._images, self._pipelines)
+        bound = [self._placeholder] * max((binding.index + 1 for binding in kernel.module.bindings), default=1)
+        for binding, resource in zip(kernel.module.bindings, dispatch.resources, strict=True):
             if isinstance(resource, BufferRange):
-                bound[binding.index] = windows.bind(resource, binding.written)
+                handle = windows.bind(resource, binding.written)
+                if resource.texels is not None:
+                    handle = texels.bind(handle, resource.nbytes, resource.texels, binding.written)
+                bound[binding.index] = handle
             elif binding.kind == "storage_image":
                 bound[binding.index] = cast(KomputeImage, resource or self._unused_image).handle
-        sequence = self._pipelines.sequence(dispatch.kernel, tuple(bound), dispatch.groups, dispatch.push)
-        return _Job(self.session.steps(windows.around(sequence)), (dispatch, windows))
+        sequence = self._pipelines.sequence(kernel, tuple(bound), dispatch.groups, dispatch.push)
+        sequences = windows.around([*texels.before, sequence, *texels.after])
+        return _Job(self.session.steps(sequences), (dispatch, windows, texels))
 
     @functools.cached_property
     def _unused_image(self) -> Image:

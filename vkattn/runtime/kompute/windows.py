@@ -39,8 +39,8 @@ class Windows:
             self._copies[window] = self._memory.allocate(window.nbytes)
         return self._copies[window].segments[0]
 
-    def around(self, dispatch: KpObject) -> list[KpObject]:
-        """The dispatch's sequence, between those that copy the windows in and back."""
+    def around(self, sequences: list[KpObject]) -> list[KpObject]:
+        """The dispatch's sequences, between those that copy the windows in and back."""
         before, after = [], []
         for window, copy in self._copies.items():
             before += self._gather(window, copy)
@@ -54,7 +54,7 @@ class Windows:
                 after.append(self._transfers.mover(original.segments[0], 0, copy.segments[0], 0, window.nbytes, True))
             for tensor, start, done, size in _parts(window):
                 after.append(self._transfers.mover(copy.segments[0], done, tensor, start, size, shared))
-        return [*before, dispatch, *after]
+        return [*before, *sequences, *after]
 
     def _gather(self, window: BufferRange, copy: KomputeBuffer) -> list[KpObject]:
         return [
