@@ -149,7 +149,8 @@ def run_python():
             text=True,
             timeout=240,
         )
-        assert (done.returncode, done.stderr) == (0, ""), done.stdout
+        if done.returncode or done.stderr:
+            pytest.fail(f"exit status {done.returncode}\n{done.stdout}{done.stderr}", pytrace=False)
         return done.stdout
 
     return run

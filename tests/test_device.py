@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,3 +151,15 @@ def test_pipeline_statistics(vulkan_only, make_device, monkeypatch):
     with device.capture() as graph:
         fill(vkattn.Tensor.empty(device, (64,), np.dtype(np.float32)), 1)
     assert any(device.dispatcher.pipeline_statistics(graph._dispatches[0].kernel).values())
+
+
+@pytest.mark.once
+def test_every_vulkan_name_in_the_source_exists():
+    """Some are reached only on drivers that the tests do not run on."""
+    from vkattn.runtime.vulkan import api
+
+    source = "".join(file.read_text() for file in Path(api.__file__).parent.glob("*.py"))
+    names, functions = set(re.findall(r"\bvk\.(\w+)", source)), set(re.findall(r"\.(vk[A-Z]\w+)", source))
+    assert len(names) > 50 and len(functions) > 30
+    assert [name for name in names if not hasattr(api.vk, name)] == []
+    assert {f"PFN_{function}" for function in functions} <= set(api.ffi.list_types()[0])

@@ -119,15 +119,16 @@ def test_capture_and_profile_belong_to_their_thread(device):
 
 def test_callback_may_refuse_a_replay(device):
     state, step = shifter(device, 8)
-    allowed = [None, None]
+    allowed, failures = [None, None], []
     step.before_replay(allowed.pop)
+    step.after_failed_replay(lambda: failures.append(None))
     with device.capture() as graph:
         step.replay()
     step.replay()
     graph.replay()
     with pytest.raises(IndexError):
         graph.replay()
-    assert state.numpy().sum() == 3
+    assert (state.numpy().sum(), len(failures)) == (3, 1)
 
 
 def test_guards_follow_the_results_and_nothing_else(device):

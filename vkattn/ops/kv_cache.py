@@ -97,14 +97,15 @@ class KVCache:
             lengths, exact = self._lengths, not isinstance(counts, Tensor)
             try:
                 append(new_k, new_v, self._k, self._v, lengths.with_flag, on_device and dense(on_device, INT32))
+                if graph is None:
+                    lengths.advance(added, exact=exact)
             except BaseException:
                 lengths.advance(added, exact=False)  # an interrupt may come before or after the device has it
                 raise
-            if graph is None:
-                lengths.advance(added, exact=exact)
-            else:
+            if graph is not None:
                 self._join(graph)
                 graph.before_replay(lambda: lengths.advance(added, exact=exact))
+                graph.after_failed_replay(lambda: lengths.advance(added, exact=False))
 
     def attend(
         self,

@@ -285,13 +285,18 @@ class Device:
         if observers.graph is not None:
             observers.graph._extend(graph)
             return
-        for callback in graph._callbacks:
-            callback()
-        if observers.profiles:
-            for dispatch in graph._dispatches:
-                self._time(dispatch)
-        else:
-            recording.submit()
+        try:
+            for callback in graph._callbacks:
+                callback()
+            if observers.profiles:
+                for dispatch in graph._dispatches:
+                    self._time(dispatch)
+            else:
+                recording.submit()
+        except BaseException:
+            for callback in graph._failure_callbacks:
+                callback()
+            raise
 
     @contextmanager
     def _observed_by(self, graph: Graph | None, profiles: tuple[Profile, ...]) -> Iterator[None]:
@@ -325,6 +330,14 @@ def _open(backend: str, index: int, capabilities: Capabilities) -> Dispatcher:
     return dispatcher
 
 
+def _skip_inherited_exit_handlers() -> None:
+    """Those of drivers and layers wait for threads that a forked child lacks. The last one registered runs first."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's, which passes the exit status
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 class _Process:
     """The devices of this process, and what becomes of them at a fork and at exit."""
 
@@ -340,6 +353,8 @@ class _Process:
         """In a forked child the driver's threads are gone, so even freeing a handle may hang."""
         self.lock = threading.RLock()
         self.forked = self.used_vulkan
+        if self.forked:
+            _skip_inherited_exit_handlers()
         for device in self.devices:
             device._lock = threading.RLock()
             device._fault = (UnsupportedError, _FORKED)

@@ -33,6 +33,7 @@ class Graph:
         self._run = run
         self._dispatches: list[Dispatch] = []
         self._callbacks: list[Hook] = []
+        self._failure_callbacks: list[Hook] = []
         self._guards: list[Hook] = []
         self._recording: Recording | None = None
         self._refusal = "is still being captured; replay it after the with-block"
@@ -47,6 +48,10 @@ class Graph:
         """Call `callback`, under the device's lock, before each replay. It may raise to refuse the replay."""
         self._callbacks.append(callback)
 
+    def after_failed_replay(self, callback: Hook) -> None:
+        """Call `callback` when a replay is refused or interrupted, and so may or may not have run."""
+        self._failure_callbacks.append(callback)
+
     def guard_results(self, check: Hook) -> None:
         """Call `check` after each read of what this graph writes, or of anything computed from that."""
         self._guards.append(check)
@@ -54,6 +59,7 @@ class Graph:
     def _extend(self, other: "Graph") -> None:
         self._dispatches += other._dispatches
         self._callbacks += other._callbacks
+        self._failure_callbacks += other._failure_callbacks
         self._guards += other._guards
 
     def _finish(self, recording: Recording) -> None:
@@ -62,5 +68,5 @@ class Graph:
         self._recording = recording
 
     def _abandon(self) -> None:
-        self._dispatches, self._callbacks, self._guards = [], [], []
+        self._dispatches, self._callbacks, self._failure_callbacks, self._guards = [], [], [], []
         self._refusal = "is incomplete, as its capture raised an error; capture it again"

@@ -162,7 +162,7 @@ class Pipelines:
         if not controlled or not smallest <= size <= largest:
             raise UnsupportedError(f"{kernel.module.name} needs subgroups of {size}, which {capabilities.name} lacks")
         full = kernel.module.workgroup_size(kernel.constants)[0] % size == 0
-        flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if full else 0
+        flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT if full else 0
         return vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size), flags
 
     def _compile(self, kernel: Kernel) -> Pipeline:
