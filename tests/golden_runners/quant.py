@@ -28,7 +28,10 @@ def run_gemm(trial):
 
 
 def on_both_paths(run):
-    return Runner(run, paths=("buffer", "image"), features=lambda mode: ["texel_buffers"] * (mode.path == "image"))
+    def features(mode):
+        return ["texel_buffers"] if mode.path == "image" else []
+
+    return Runner(run, paths=("buffer", "image"), features=features, specialized_once=True)
 
 
 RUNNERS = {
