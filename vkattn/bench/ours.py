@@ -86,7 +86,10 @@ class OurRunner:
             return [_host_call(device, work)]
         run = captured(device, operands.call, calls)
         peak_bytes = None if device is self._device() else device.statistics().peak_bytes
-        return [Trial(run, calls, operands.error, _kernels(device, operands.call), peak_bytes)]
+        kernels = _kernels(device, operands.call)
+        if self._unknown_order and "coopmat" not in kernels:
+            raise UnsupportedError(f'kernel="auto" chose {kernels}, and not the variant for unknown element orders')
+        return [Trial(run, calls, operands.error, kernels, peak_bytes)]
 
 
 def _kernels(device: Device, call: Callable[[int], object]) -> str:
