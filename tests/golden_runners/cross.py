@@ -49,7 +49,14 @@ def run(kernel, packs, trial):
 
 
 RUNNERS = {
-    kernel: Runner(functools.partial(run, kernel, packs), PRECISIONS, ("buffer", "image"), features, ("fp32",))
+    kernel: Runner(
+        functools.partial(run, kernel, packs),
+        PRECISIONS,
+        ("buffer", "image"),
+        features,
+        specialized=("fp32",),
+        specialized_once=True,
+    )
     for suffix, (first, second) in PACKS.items()
     for kernel, packs in (
         ("qk_cross" + suffix, {"q": first, "k": first, "mask": second, "scores": second}),

@@ -17,12 +17,12 @@ from vkattn.tensor import Shape, Tensor
 
 @dataclass(frozen=True)
 class Options:
-    path: str
-    precision: str
-    packed: bool
-    specialize: bool
-    out: ArrayLike
-    device: Device | None
+    path: str = "buffer"
+    precision: str = "fp32"
+    packed: bool = False
+    specialize: bool = False
+    out: ArrayLike = None
+    device: Device | None = None
 
     def __post_init__(self) -> None:
         one_of("path", self.path, ("buffer", "image"))

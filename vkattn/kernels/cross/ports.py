@@ -1,13 +1,29 @@
 """ncnn's qk_cross and qkv_cross, each in four packings."""
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from vkattn.arrays import ArrayLike
 from vkattn.kernels.cross.calls import Options, run_qk, run_qkv
 from vkattn.runtime.device import Device
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 Path = Literal["buffer", "image"]
 Precision = Literal["fp32", "fp16_packed", "fp16_storage", "fp16_packed_arithmetic", "fp16_storage_arithmetic"]
+
+
+class _Keywords(TypedDict, total=False):
+    """Those of `qk_cross_pack1to4`, which its siblings share."""
+
+    path: Path
+    precision: Precision
+    packed: bool
+    specialize: bool
+    out: ArrayLike
+    device: Device | None
 
 
 def qk_cross_pack1to4(
@@ -39,113 +55,40 @@ def qk_cross_pack1to4(
     return run_qk(1, 4, q, k, mask, Options(path, precision, packed, specialize, out, device))
 
 
-def qk_cross(
-    q: ArrayLike,
-    k: ArrayLike,
-    mask: ArrayLike = None,
-    *,
-    path: Path = "buffer",
-    precision: Precision = "fp32",
-    packed: bool = False,
-    specialize: bool = False,
-    out: ArrayLike = None,
-    device: Device | None = None,
-) -> ArrayLike:
+def qk_cross(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with nothing packed, for any sizes."""
-    return run_qk(1, 1, q, k, mask, Options(path, precision, packed, specialize, out, device))
+    return run_qk(1, 1, q, k, mask, Options(**options))
 
 
-def qk_cross_pack4to1(
-    q: ArrayLike,
-    k: ArrayLike,
-    mask: ArrayLike = None,
-    *,
-    path: Path = "buffer",
-    precision: Precision = "fp32",
-    packed: bool = False,
-    specialize: bool = False,
-    out: ArrayLike = None,
-    device: Device | None = None,
-) -> ArrayLike:
+def qk_cross_pack4to1(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with only `q` and `k` packed, along head_dim, which 4 must divide."""
-    return run_qk(4, 1, q, k, mask, Options(path, precision, packed, specialize, out, device))
+    return run_qk(4, 1, q, k, mask, Options(**options))
 
 
-def qk_cross_pack4(
-    q: ArrayLike,
-    k: ArrayLike,
-    mask: ArrayLike = None,
-    *,
-    path: Path = "buffer",
-    precision: Precision = "fp32",
-    packed: bool = False,
-    specialize: bool = False,
-    out: ArrayLike = None,
-    device: Device | None = None,
-) -> ArrayLike:
+def qk_cross_pack4(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with `q` and `k` packed too, along head_dim. 4 must divide q_len and head_dim."""
-    return run_qk(4, 4, q, k, mask, Options(path, precision, packed, specialize, out, device))
+    return run_qk(4, 4, q, k, mask, Options(**options))
 
 
-def qkv_cross(
-    probs: ArrayLike,
-    v: ArrayLike,
-    *,
-    path: Path = "buffer",
-    precision: Precision = "fp32",
-    packed: bool = False,
-    specialize: bool = False,
-    out: ArrayLike = None,
-    device: Device | None = None,
-) -> ArrayLike:
+def qkv_cross(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """ncnn's weighted values: `context[h,d,i] = Σ_j probs[h,i,j] · v[h,d,j]`, with nothing packed.
 
     `probs` is [heads, q_len, kv_len], `v` [heads, head_dim, kv_len] and the result [heads, head_dim, q_len].
     The options are those of `qk_cross_pack1to4`.
     """
-    return run_qkv(1, 1, probs, v, Options(path, precision, packed, specialize, out, device))
+    return run_qkv(1, 1, probs, v, Options(**options))
 
 
-def qkv_cross_pack1to4(
-    probs: ArrayLike,
-    v: ArrayLike,
-    *,
-    path: Path = "buffer",
-    precision: Precision = "fp32",
-    packed: bool = False,
-    specialize: bool = False,
-    out: ArrayLike = None,
-    device: Device | None = None,
-) -> ArrayLike:
+def qkv_cross_pack1to4(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with `v` and the result packed along head_dim, which 4 must divide."""
-    return run_qkv(1, 4, probs, v, Options(path, precision, packed, specialize, out, device))
+    return run_qkv(1, 4, probs, v, Options(**options))
 
 
-def qkv_cross_pack4to1(
-    probs: ArrayLike,
-    v: ArrayLike,
-    *,
-    path: Path = "buffer",
-    precision: Precision = "fp32",
-    packed: bool = False,
-    specialize: bool = False,
-    out: ArrayLike = None,
-    device: Device | None = None,
-) -> ArrayLike:
+def qkv_cross_pack4to1(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with `probs` packed along q_len, which 4 must divide."""
-    return run_qkv(4, 1, probs, v, Options(path, precision, packed, specialize, out, device))
+    return run_qkv(4, 1, probs, v, Options(**options))
 
 
-def qkv_cross_pack4(
-    probs: ArrayLike,
-    v: ArrayLike,
-    *,
-    path: Path = "buffer",
-    precision: Precision = "fp32",
-    packed: bool = False,
-    specialize: bool = False,
-    out: ArrayLike = None,
-    device: Device | None = None,
-) -> ArrayLike:
+def qkv_cross_pack4(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with every array packed. 4 must divide q_len and head_dim."""
-    return run_qkv(4, 4, probs, v, Options(path, precision, packed, specialize, out, device))
+    return run_qkv(4, 4, probs, v, Options(**options))
