@@ -35,6 +35,12 @@ def test_golden(device, path, mode):
     trial.check_guards()
 
 
+def test_a_file_of_an_unknown_kernel_fails(device, tmp_path):
+    np.savez(tmp_path / "case.npz", meta='{"kernel": "unheard_of", "params": {}}')
+    with pytest.raises(AssertionError, match="no runner knows"):
+        test_golden(device, tmp_path / "case.npz", None)
+
+
 def test_the_golden_files_are_there():
     assert len(golden_files()) >= 166
 

@@ -32,14 +32,14 @@ def layer(tokens, dim=8, dtype=FP32, batch=2):
 def test_sums_are_fp32_in_fp16_storage():
     values = ones(1, 1, 4096, 8, dtype=FP16)
     for kernel in (kernels.matmul_qkv_decode_b4, kernels.matmul_qkv_decode_b8):
-        assert (kernel(ones(1, 1, 4096, dtype=FP16) / 4096, values) == 1).all()
-    assert (kernels.matmul_qkv_prefill(ones(1, 1, 4096, 4, dtype=FP16) / 4096, values, q_len=3) == 1).all()
+        assert (kernel(np.full((1, 1, 4096), 2**-12, FP16), values) == 1).all()
+    assert (kernels.matmul_qkv_prefill(np.full((1, 1, 4096, 4), 2**-12, FP16), values, q_len=3) == 1).all()
 
 
 def test_fp16_scores_stay_finite():
     query_t = np.broadcast_to(np.array([300, -300, 1, 1], FP16), (1, 1, 8, 4))
     mask_t = np.broadcast_to(np.array([0, 0, -np.inf, -65504], FP16), (1, 4, 4))
-    keys = ones(1, 1, 8, 4, dtype=FP16) * 300
+    keys = np.full((1, 1, 8, 4), 300, FP16)
     scores = kernels.matmul_qk_div_mask_prefill(query_t, keys, mask_t, q_len=4, kv_len=4, scale=1)
     assert (scores == np.array([65504, -65504, -65504, 2400 - 65504], FP16)).all()
 

@@ -85,6 +85,26 @@ def test_fp16_overflows_neither_scores_nor_sums(device, pipeline):
     assert (check(device, pipeline, q[..., :8], v * 0, v) == 60_000).all()
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("queries", [1, 5])
+def test_a_cache_of_another_dtype(device, queries):
+    q, k, v = qkv(2, 4, 2, queries, dtype=FP16)
+    cache = vkattn.KVCache(2, 2, 16, dtype="float16")
+    cache.append(k, v, counts=[21, 8])
+    got = cache.attend(q.astype(FP32), kernel="staged")
+    assert_close(got, reference.attention(q, k, v, kv_lens=[21, 8], causal=True), FP32)
+    quantized = vkattn.KVCache(2, 2, 32, dtype="q8_0")
+    q, k, v = qkv(2, 4, 2, queries, dim=32)
+    quantized.append(k, v)
+    with pytest.raises(vkattn.UnsupportedError, match="q8_0"):
+        quantized.attend(q, kernel="staged")
+
+
+@pytest.mark.parametrize("q_offset", [-(2**28), -3, 2**28])
+def test_far_positions(device, q_offset):
+    check(device, "short", *qkv(dtype=FP32), q_offset=q_offset, window=(2**28 - 5, 2**40))
+
+
 def test_softcap_of_large_scores(device):
     q, k, v = (np.array(values, FP32).reshape(1, 1, -1, 1) for values in ([1], [1e4, -1e4], [1, 0]))
     np.testing.assert_allclose(check(device, "short", q, k, v, softcap=1.0), 0.880797, rtol=1e-6)
