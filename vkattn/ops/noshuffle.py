@@ -30,7 +30,7 @@ def multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tenso
     done = 0
     for piece in weight.pieces:
         for first, rows in spans(piece.rows, cut.rows):
-            blocks = restore_q5_k(piece.narrow(first, rows))
+            blocks = restore_q5_k(piece, first, rows)
             weights = [
                 to_noshuffle(blocks.narrow(1, start // BLOCK, width // BLOCK), images=images)
                 for start, width in column_spans

@@ -1,0 +1,124 @@
+"""No plan of `linear` exceeds a limit, on devices that the tests cannot run on."""
+
+import dataclasses
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up_devices import DEVICES
+
+from vkattn.dtypes import DEVICE_FLOATS, FLOAT32
+from vkattn.integers import ceil_div, round_up
+from vkattn.kernels.launch import specialize
+from vkattn.kernels.quant.formats import BLOCK_FORMATS
+from vkattn.planning.lane_layout import lane_layout
+from vkattn.planning.linear import (
+    Family,
+    Hardware,
+    LinearProblem,
+    band_rows,
+    families_for,
+    piece_rows,
+    plans,
+    tuning_key,
+)
+from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_shape
+from vkattn.runtime.capabilities import MatrixShape
+
+pytestmark = pytest.mark.once
+
+SQUARE = MatrixShape(16, 16, 16, "float16")
+NVIDIA_ROWS = BitOrder((1, 2, 4, 5, 6), (0, 3, 7))
+NVIDIA_ORDER = MatrixOrder(NVIDIA_ROWS, BitOrder((5, 6, 0, 1, 2), (4, 7, 3)), NVIDIA_ROWS)  # as probed on an H100
+
+
+def hardware_for(capabilities):
+    layout = lane_layout(SQUARE, NVIDIA_ORDER) if capabilities.name == "NVIDIA" else None
+    return Hardware(capabilities, matrix_shape(capabilities, "float16"), layout)
+
+
+def plans_for(hardware, problem, kernel="auto"):
+    return list(plans(hardware, problem, families_for(hardware, problem, kernel)))
+
+
+def sizes(most):
+    return st.integers(0, most.bit_length() - 1).flatmap(lambda bits: st.integers(2**bits, min(2 ** (bits + 1), most)))
+
+
+@st.composite
+def problems(draw):
+    format = draw(st.sampled_from(list(BLOCK_FORMATS.values())))
+    depth = draw(sizes(2**20 // format.block_weights)) * format.block_weights
+    return LinearProblem(
+        format.name, draw(sizes(2**24)), depth, draw(sizes(2**22)), draw(st.sampled_from(DEVICE_FLOATS))
+    )
+
+
+LOWERED = st.fixed_dictionaries(
+    {},
+    optional={
+        "shared_bytes": st.just(16384),
+        "workgroup_invocations": st.just(128),
+        "loop_iterations": st.just(65535),
+        "submission_work": st.just(10**8),
+        "buffer_range": st.just(2**27),
+    },
+)
+
+
+@pytest.mark.parametrize("capabilities", DEVICES, ids=lambda capabilities: capabilities.name)
+@settings(max_examples=30)
+@given(problem=problems(), lowered=LOWERED, kernel=st.sampled_from(["auto", "matvec", "tiled"]))
+def test_no_plan_exceeds_a_limit(capabilities, problem, lowered, kernel):
+    limits = dataclasses.replace(capabilities.limits, **lowered)
+    found = plans_for(hardware_for(dataclasses.replace(capabilities, limits=limits)), problem, kernel)
+    assert found
+    format, depth = BLOCK_FORMATS[problem.format], round_up(problem.depth, 32)
+    assert piece_rows(limits, format, problem.depth) // 4 * format.record_bytes(problem.depth) <= limits.binding_reach
+    band = band_rows(capabilities, format)
+    for plan in found:
+        tiling = plan.tiling
+        module = specialize(tiling.shader, tiling.constants).module
+        rows, tokens = min(plan.rows, problem.rows), min(plan.tokens, problem.tokens)
+        splits = ceil_div(problem.groups, plan.split_groups)
+        grid = (ceil_div(rows, tiling.rows), tokens, splits)
+        assert module.features <= capabilities.features
+        assert math.prod(module.workgroup_size(tiling.constants)) <= limits.workgroup_invocations
+        assert module.shared_bytes(tiling.constants) <= limits.shared_bytes
+        assert all(1 <= count <= most for count, most in zip(grid, limits.workgroup_count, strict=True))
+        assert tiling.loops(plan.split_groups) <= limits.loop_iterations
+        assert 2 * rows * tokens * depth <= max(limits.submission_work, 2 * band * depth)
+        assert plan.rows % band == 0 and plan.split_groups % tiling.step_groups == 0
+        assert max(tokens * depth, (tokens - 1) * problem.rows + rows) * problem.dtype.itemsize <= limits.binding_reach
+        assert splits == 1 or splits * tokens * round_up(rows, 4) * 4 <= limits.binding_reach
+
+
+@pytest.mark.parametrize("shape", [(4096, 14336), (14336, 4096)])
+@pytest.mark.parametrize(
+    ("tokens", "family"), [(1, Family.COOPMAT_MATVEC), (8, Family.COOPMAT_DIRECT), (512, Family.COOPMAT_DIRECT)]
+)
+def test_a_large_card_is_filled_in_one_launch(shape, tokens, family):
+    limits = dataclasses.replace(DEVICES[0].limits, submission_work=10**13)
+    hardware = hardware_for(dataclasses.replace(DEVICES[0], limits=limits, compute_units=132))
+    problem = LinearProblem("Q5_K", *shape, tokens, FLOAT32)
+    plan = plans_for(hardware, problem)[0]
+    splits = ceil_div(problem.groups, plan.split_groups)
+    assert plan.family == family and plan.rows >= problem.rows and plan.tokens >= tokens
+    assert ceil_div(problem.rows, plan.tiling.rows) * ceil_div(tokens, plan.tiling.tokens) * splits >= 112
+    assert tokens > 1 or splits == 1
+
+
+def test_token_counts_that_share_a_key_share_their_candidates():
+    first, second, third = (LinearProblem("Q4_K", 4096, 4096, tokens, FLOAT32) for tokens in (33, 64, 65))
+    assert tuning_key(first) == tuning_key(second) != tuning_key(third)
+    hardware = hardware_for(DEVICES[0])
+    assert [plan.choice for plan in plans_for(hardware, first)] == [plan.choice for plan in plans_for(hardware, second)]
+
+
+def test_lane_layouts():
+    layout = lane_layout(SQUARE, NVIDIA_ORDER)
+    assert (layout.lane_rows, layout.lane_depth, layout.weight_order) == (2, 4, 0x76532410)
+    assert lane_layout(SQUARE, dataclasses.replace(NVIDIA_ORDER, b=None)) is None
+    sums_in_other_lanes = dataclasses.replace(NVIDIA_ORDER, sums=NVIDIA_ORDER.b)
+    assert lane_layout(SQUARE, sums_in_other_lanes) is None

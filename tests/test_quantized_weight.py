@@ -1,0 +1,95 @@
+"""Loading weights: from bytes and from GGUF files, their size on the device, and what is refused."""
+
+import gguf
+import numpy as np
+import pytest
+from quantized import FORMATS, dequantize, error, normal, random_blocks
+
+import vkattn
+from vkattn import QuantizedWeight
+from vkattn.kernels.quant.formats import BLOCK_FORMATS
+from vkattn.kernels.quant.repack import restore_q5_k
+
+
+@pytest.fixture
+def gguf_tensors(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    for format in FORMATS:
+        writer.add_tensor(format, random_blocks(format, 12, 512), raw_dtype=gguf.GGMLQuantizationType[format])
+    writer.add_tensor("norm", normal(64))
+    writer.add_tensor("old", np.zeros((4, 18), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_tensor_of_a_gguf_file(device, gguf_tensors, format):
+    assert not gguf_tensors[format].data.flags.writeable
+    weight = QuantizedWeight.from_gguf(gguf_tensors[format])
+    assert (weight.shape, weight.format, weight.device) == ((12, 512), format, device)
+    x = normal(3, 512)
+    want = x @ dequantize(random_blocks(format, 12, 512), format).T
+    assert error(vkattn.linear(x, weight, kernel="tiled"), want) < 1e-5
+
+
+@pytest.mark.once
+def test_gguf_tensors_that_are_refused(gguf_tensors):
+    with pytest.raises(vkattn.InvalidArgumentError, match=r"'norm'.*shape is \(64,\)"):
+        QuantizedWeight.from_gguf(gguf_tensors["norm"])
+    with pytest.raises(vkattn.InvalidArgumentError, match="'old'.*format is 'Q4_0'"):
+        QuantizedWeight.from_gguf(gguf_tensors["old"])
+    with pytest.raises(vkattn.InvalidArgumentError, match="tensor is memmap"):
+        QuantizedWeight.from_gguf(gguf_tensors["F16"].data)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("data", "shape", "format", "message"),
+    [
+        (bytes(176), (1, 256), "Q5_X", "format is 'Q5_X'.*Q5_K"),
+        (bytes(176), (1, 256), None, "format is None"),
+        (bytes(175), (1, 256), "Q5_K", "175 bytes.*take 176"),
+        (bytes(352), (1, 256), "Q5_K", "352 bytes.*take 176"),
+        (bytes(176), (2, 128), "Q5_K", r"\(2, 128\).*block size, 256"),
+        (bytes(34), (1, 33), "Q8_0", "block size, 32"),
+        (bytes(176), (256,), "Q5_K", "shape is"),
+        (b"", (0, 256), "Q5_K", "shape is"),
+        (bytes(176), (1.0, 256), "Q5_K", "shape is"),
+        ("a" * 176, (1, 256), "Q5_K", "data is str"),
+        (np.full(22, None), (1, 256), "Q5_K", "data is object"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_bad_arguments_say_which(data, shape, format, message):
+    with pytest.raises(vkattn.InvalidArgumentError, match=message):
+        QuantizedWeight.from_bytes(data, shape, format)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview, np.ravel, np.asfortranarray, lambda a: a.view("u2")])
+def test_repacking_loses_no_bit(device, kind):
+    blocks = np.random.default_rng(0).integers(0, 256, (43, 3 * 176), np.uint8)
+    (piece,) = QuantizedWeight.from_bytes(kind(blocks), (43, 768), "Q5_K").pieces
+    assert restore_q5_k(piece, 0, 43).numpy().tobytes() == blocks.tobytes()
+    assert restore_q5_k(piece, 29, 6).numpy().tobytes() == blocks[29:35].tobytes()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_weights_stay_near_their_size_in_the_file(device, format):
+    blocks = random_blocks(format, 576, 1536 if format.endswith("K") else 576)
+    depth = blocks.shape[1] // BLOCK_FORMATS[format].block_bytes * BLOCK_FORMATS[format].block_weights
+    device.synchronize()
+    before = device.statistics().bytes_in_use
+    weight = QuantizedWeight.from_bytes(blocks, (576, depth), format)
+    device.synchronize()
+    assert blocks.nbytes <= weight.nbytes <= 1.03 * blocks.nbytes
+    assert device.statistics().bytes_in_use - before <= 1.15 * blocks.nbytes
+
+
+def test_absurd_sizes_are_refused_at_once(device):
+    with pytest.raises(vkattn.OutOfMemoryError, match="data takes"):
+        QuantizedWeight.from_bytes(np.broadcast_to(np.uint8(0), (2**34, 176)), (2**34, 256), "Q5_K")
+    with pytest.raises(vkattn.UnsupportedError, match="the most is 1,048,576"):
+        QuantizedWeight.from_bytes(np.broadcast_to(np.float16(0), (1, 2**33)), (1, 2**33), "F16")

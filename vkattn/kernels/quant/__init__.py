@@ -1,0 +1,1 @@
+"""Launchers of the kernels behind `linear`."""

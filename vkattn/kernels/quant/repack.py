@@ -1,0 +1,69 @@
+"""Moves weights between GGUF's blocks and the layout that the kernels read."""
+
+import math
+
+from vkattn.dtypes import UINT32, HostArray
+from vkattn.integers import ceil_div, spans
+from vkattn.kernels.launch import launch, specialize
+from vkattn.kernels.quant.formats import GROUP, QUAD, BlockFormat
+from vkattn.kernels.quant.packed import PackedRows
+from vkattn.runtime.device import Device
+from vkattn.tensor import Tensor
+
+_THREADS = 32
+_UPLOAD_BYTES = 1 << 24  # of blocks at a time, so that a weight is never on the device twice
+_WORK_PER_WEIGHT = 8
+
+
+def empty_rows(device: Device, format: BlockFormat, rows: int, depth: int, band_rows: int) -> PackedRows:
+    records = Tensor.empty(device, (ceil_div(rows, QUAD), format.record_bytes(depth) // 4), UINT32)
+    return PackedRows(records, format, rows, depth, band_rows, 1.0)
+
+
+def repack(blocks: HostArray, target: PackedRows) -> PackedRows:
+    """Fill `target` from uint8 [rows, bytes of a row], and return it with its `half_gain`."""
+    device, format = target.records.device, target.format
+    most_rows = min(
+        _UPLOAD_BYTES // format.row_bytes(target.depth),
+        device.capabilities.limits.submission_work // (target.depth * _WORK_PER_WEIGHT),
+    )
+    bound = 0.0
+    for first_row, rows in spans(target.rows, max(most_rows // target.band_rows, 1) * target.band_rows):
+        data = blocks[first_row : first_row + rows].ravel()
+        bound = max(bound, format.magnitude_bound(data))
+        source = Tensor.empty(device, data.shape, data.dtype)
+        device.upload(source.buffer, 0, data, data.dtype)
+        _launch_repack(source, target.narrow(first_row, rows))
+    exponent = 0 if format.name == "F16" else 15 - math.frexp(bound)[1]
+    return target._replace(half_gain=math.ldexp(1, min(exponent, 126)))
+
+
+def _launch_repack(blocks: Tensor, target: PackedRows) -> None:
+    device, format = blocks.device, target.format
+    most_x, most_y, _ = device.capabilities.limits.workgroup_count
+    kernel = specialize("linear_repack", {"THREADS": _THREADS, **target.layout_constants})
+    bindings = {"weights": target.records, "blocks": blocks}
+    sizes = {"rows": target.rows, "groups": target.groups}
+    sizes |= {"row_bytes": format.row_bytes(target.depth), "block_bytes": format.block_bytes}
+    for first_quad, quads in spans(ceil_div(target.rows, QUAD), most_y):
+        for first_group, groups in spans(target.groups, most_x * _THREADS):
+            push = sizes | {"first_quad": first_quad, "first_group": first_group}
+            work = quads * QUAD * groups * GROUP * _WORK_PER_WEIGHT
+            launch(device, kernel, (ceil_div(groups, _THREADS), quads, 1), bindings, push, loops=1024, work=work)
+
+
+def restore_q5_k(piece: PackedRows, first_row: int, rows: int) -> Tensor:
+    """The GGUF blocks that these rows came from, as uint32 [rows, blocks, 44]."""
+    device, format = piece.records.device, piece.format
+    most_x, most_y, _ = device.capabilities.limits.workgroup_count
+    row_blocks = piece.depth // format.block_weights
+    blocks = Tensor.empty(device, (rows, row_blocks, format.block_bytes // 4), UINT32)
+    kernel = specialize("linear_restore_q5_k", {"THREADS": _THREADS, **piece.layout_constants})
+    sizes = {"rows": piece.rows, "groups": piece.groups, "zero": 0}
+    for start, height in spans(rows, most_y):
+        bindings = {"weights": piece.records, "blocks": blocks.narrow(0, start, height)}
+        for first_block, width in spans(row_blocks, most_x * _THREADS):
+            push = sizes | {"first_row": first_row + start, "first_block": first_block}
+            work = height * width * format.block_weights * _WORK_PER_WEIGHT
+            launch(device, kernel, (ceil_div(width, _THREADS), height, 1), bindings, push, loops=2048, work=work)
+    return blocks

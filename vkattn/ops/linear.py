@@ -1,0 +1,143 @@
+"""Activations times quantized weights."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from vkattn.arrays import (
+    Array,
+    ArrayLike,
+    as_array,
+    check_out,
+    common_device,
+    deliver,
+    refuse_host_result_in_capture,
+    upload,
+)
+from vkattn.dtypes import HOST_FLOATS, device_dtype
+from vkattn.errors import InvalidArgumentError, UnsupportedError
+from vkattn.kernels.copy import copy, dense
+from vkattn.ops import matrix_order, noshuffle, self_test, tuning
+from vkattn.ops.linear_launch import run_plan
+from vkattn.ops.linear_self_test import gives_known_values
+from vkattn.ops.quantized_weight import QuantizedWeight
+from vkattn.planning.lane_layout import lane_layout
+from vkattn.planning.linear import Family, Hardware, LinearPlan, LinearProblem, families_for, plans, tuning_key
+from vkattn.planning.linear_tilings import PORTABLE_FAMILIES
+from vkattn.planning.matrices import matrix_shape
+from vkattn.runtime.device import Device
+from vkattn.tensor import Tensor
+
+KERNELS = ("auto", "matvec", "coopmat", "tiled", "portable", "noshuffle", "noshuffle_image")
+_MOST_REMEMBERED_PLANS = 1024
+
+
+def linear(
+    x: ArrayLike, w: QuantizedWeight, bias: ArrayLike = None, *, out: ArrayLike = None, kernel: str = "auto"
+) -> ArrayLike:
+    """`x @ w.T + bias` on the device of `w`: [..., in] to [..., out], of the kind and dtype of `x`.
+
+    `x` and `bias` ([out]) may each be fp32, fp16, bf16 or float64. Sums are fp32. The matrix units round weights and
+    activations to fp16, once each is scaled into range. `kernel` forces a route: "matvec" (for a few tokens),
+    "coopmat", "tiled" (or "portable"), or for Q5_K, ggml's "noshuffle" and "noshuffle_image".
+    """
+    source, addend = _checked_inputs(x, w, bias, kernel)
+    shape, dtype = (*source.shape[:-1], w.shape[0]), device_dtype(source.dtype)
+    target = None
+    if out is not None:
+        target = check_out(
+            out, shape, dtype if isinstance(out, Tensor) else source.dtype, {"x": source, "bias": addend}
+        )
+    device = common_device(None, {"w": w.pieces[0].records, "x": source, "bias": addend, "out": target})
+    refuse_host_result_in_capture(device, *(("x", source) if out is None else ("out", out)))
+    tokens = math.prod(shape[:-1])
+    with device.operation():
+        result = target if isinstance(target, Tensor) and target.is_dense else Tensor.empty(device, shape, dtype)
+        if tokens:
+            matrix = _dense_on(device, source, "x").reshape(tokens, w.shape[1])
+            vector = None if addend is None else _dense_on(device, addend, "bias")
+            _multiply(matrix, w, vector, result.reshape(tokens, w.shape[0]), kernel)
+        if isinstance(target, Tensor) and target is not result:
+            copy(result, target)
+    return deliver(result, x, source.dtype, out)
+
+
+def candidates(device: Device, problem: LinearProblem) -> list[dict[str, int]]:
+    """The choices that `kernel="auto"` accepts under `tuning_key(problem)`, the default first."""
+    return [dict(plan.choice) for plan in _trusted_plans(device, problem, "auto")]
+
+
+def _checked_inputs(x: ArrayLike, w: QuantizedWeight, bias: ArrayLike, kernel: str) -> tuple[Array, Array | None]:
+    if not isinstance(w, QuantizedWeight):
+        raise InvalidArgumentError(f"w is {type(w).__name__}; make it with QuantizedWeight.from_bytes or from_gguf")
+    if not isinstance(kernel, str) or kernel not in KERNELS:
+        raise InvalidArgumentError(f"kernel is {kernel!r}; use one of {', '.join(KERNELS)}")
+    rows, depth = w.shape
+    source, addend = _floats(x, "x"), None if bias is None else _floats(bias, "bias")
+    if source.shape[-1:] != (depth,):
+        raise InvalidArgumentError(f"x has shape {source.shape}, but w is {w.shape}; its last axis must be {depth}")
+    if addend is not None and addend.shape != (rows,):
+        raise InvalidArgumentError(f"bias has shape {addend.shape}, but w is {w.shape}; it must be {(rows,)}")
+    if kernel.startswith("noshuffle") and w.format != "Q5_K":
+        raise UnsupportedError(f'kernel="{kernel}" takes Q5_K weights, and w is {w.format}; use kernel="auto"')
+    return source, addend
+
+
+def _floats(value: ArrayLike, name: str) -> Array:
+    array = as_array(value, name)
+    if array.dtype not in HOST_FLOATS:
+        raise InvalidArgumentError(f"{name} is {array.dtype}; convert it to float32, float16 or bfloat16")
+    return array
+
+
+def _dense_on(device: Device, array: Array, name: str) -> Tensor:
+    return dense(array) if isinstance(array, Tensor) else upload(array, device, name)
+
+
+def _multiply(x: Tensor, w: QuantizedWeight, bias: Tensor | None, out: Tensor, kernel: str) -> None:
+    if kernel.startswith("noshuffle"):
+        noshuffle.multiply(x, w, bias, out, images=kernel == "noshuffle_image")
+        return
+    key, remembered = (LinearProblem(w.format, *w.shape, x.shape[0], x.dtype), kernel), tuning.plans(w.device)
+    plan = remembered.get(key)
+    if plan is None:
+        if len(remembered) >= _MOST_REMEMBERED_PLANS:
+            remembered.clear()
+        plan = remembered[key] = _choose(w.device, *key)
+    run_plan(plan, x, w.pieces, bias, out)
+
+
+def _choose(device: Device, problem: LinearProblem, kernel: str) -> LinearPlan:
+    tuned = tuning.lookup(device, tuning_key(problem))
+    default = None
+    for plan in _trusted_plans(device, problem, kernel):
+        if tuned is None or plan.choice == tuned:
+            return plan
+        default = default or plan
+    if default is not None:
+        return default
+    if kernel == "coopmat":
+        device.require({"cooperative_matrix"}, 'kernel="coopmat"')
+    raise UnsupportedError(
+        f'kernel="{kernel}" has no form for {problem.format} weights of shape {(problem.rows, problem.depth)} '
+        f"that fits {device.name} and passed its self-test; use another kernel or device"
+    )
+
+
+def _trusted_plans(device: Device, problem: LinearProblem, kernel: str) -> Iterator[LinearPlan]:
+    """A family is tested only when its turn comes."""
+    hardware = hardware_of(device)
+    for family in families_for(hardware, problem, kernel):
+        for plan in plans(hardware, problem, [family]):
+            if _is_trusted(device, hardware, family):
+                yield plan
+
+
+def _is_trusted(device: Device, hardware: Hardware, family: Family) -> bool:
+    check = functools.partial(gives_known_values, device, hardware, family)
+    return family in PORTABLE_FAMILIES or self_test.passes(device, f"linear_{family.name.lower()}", check)
+
+
+def hardware_of(device: Device) -> Hardware:
+    shape = matrix_shape(device.capabilities, "float16")
+    return Hardware(device.capabilities, shape, shape and lane_layout(shape, matrix_order.probe(device, shape)))

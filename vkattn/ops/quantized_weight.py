@@ -1,0 +1,130 @@
+"""A weight matrix that stays quantized on a device."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vkattn.arrays import common_device, is_torch
+from vkattn.dtypes import HostArray
+from vkattn.errors import InvalidArgumentError, OutOfMemoryError
+from vkattn.integers import ceil_div, spans
+from vkattn.kernels.quant.formats import BLOCK_FORMATS, QUAD, BlockFormat
+from vkattn.kernels.quant.packed import PackedRows
+from vkattn.kernels.quant.repack import empty_rows, repack
+from vkattn.planning.linear import band_rows, piece_rows
+from vkattn.runtime.device import Device
+
+
+class QuantizedWeight:
+    """An [out, in] matrix for `linear`, in a GGUF format. Make one with `from_bytes` or `from_gguf`.
+
+    `shape`, `format`, `device` and `nbytes` are public. `pieces` are consecutive rows, each in a buffer of its own.
+    """
+
+    __slots__ = ("__weakref__", "device", "format", "pieces", "shape")
+
+    def __init__(self, pieces: tuple[PackedRows, ...]) -> None:
+        self.pieces = pieces
+        self.shape = (sum(piece.rows for piece in pieces), pieces[0].depth)
+        self.format = pieces[0].format.name
+        self.device = pieces[0].records.device
+
+    @classmethod
+    def from_bytes(cls, data: Any, shape: Sequence[int], format: str, device: Device | None = None) -> QuantizedWeight:
+        """Load rows as a GGUF file holds them.
+
+        `data` is bytes, or an array whose bytes in C order are meant; it is free on return. `shape` is (out, in), and
+        `format` is "Q4_K", "Q5_K", "Q6_K", "Q5_1", "Q8_0", "F16" or "F32".
+        """
+        block_format = _block_format(format)
+        rows, depth = _matrix_shape(shape, block_format)
+        array = _array_of(data)
+        row_bytes = block_format.row_bytes(depth)
+        if array.nbytes != rows * row_bytes:
+            raise InvalidArgumentError(
+                f"data has a length of {array.nbytes:,} bytes, but {block_format.name} weights of shape "
+                f"{(rows, depth)} take {rows * row_bytes:,}; check the shape and the format"
+            )
+        device = common_device(device, {})
+        limits = device.capabilities.limits
+        most_rows = piece_rows(limits, block_format, depth)
+        nbytes = ceil_div(rows, QUAD) * block_format.record_bytes(depth)
+        if nbytes > limits.memory_bytes:
+            raise OutOfMemoryError(f"data takes {nbytes:,} bytes, and {device.name} has {limits.memory_bytes:,}")
+        with device.unobserved():
+            band = band_rows(device.capabilities, block_format)
+            targets = {
+                first: empty_rows(device, block_format, count, depth, band) for first, count in spans(rows, most_rows)
+            }
+            blocks = _rows_of_bytes(array, rows)
+            return cls(tuple(repack(blocks[first : first + target.rows], target) for first, target in targets.items()))
+
+    @classmethod
+    def from_gguf(cls, tensor: Any, device: Device | None = None) -> QuantizedWeight:
+        """Load one of the `tensors` of a `gguf.GGUFReader`."""
+        try:
+            name, data, format, sizes = tensor.name, tensor.data, tensor.tensor_type.name, list(map(int, tensor.shape))
+        except AttributeError:
+            raise InvalidArgumentError(
+                f"tensor is {type(tensor).__name__}; pass an item of gguf.GGUFReader(path).tensors"
+            ) from None
+        while len(sizes) > 2 and sizes[-1] == 1:
+            sizes.pop()
+        try:
+            return cls.from_bytes(data, tuple(reversed(sizes)), format, device)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"tensor {name!r}: {error}") from None
+
+    @property
+    def nbytes(self) -> int:
+        """Its size on the device."""
+        return sum(piece.records.span_bytes for piece in self.pieces)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight(shape={self.shape}, format={self.format!r}, device={self.device.name!r})"
+
+
+def _block_format(format: object) -> BlockFormat:
+    name = getattr(format, "name", format)  # a gguf.GGMLQuantizationType will do
+    if not isinstance(name, str) or name not in BLOCK_FORMATS:
+        raise InvalidArgumentError(f"format is {name!r}, which is unknown; use one of {', '.join(BLOCK_FORMATS)}")
+    return BLOCK_FORMATS[name]
+
+
+def _matrix_shape(shape: Sequence[int], format: BlockFormat) -> tuple[int, int]:
+    try:
+        rows, depth = map(operator.index, shape)
+    except (TypeError, ValueError):
+        rows = depth = 0
+    if min(rows, depth) < 1:
+        raise InvalidArgumentError(f"shape is {shape!r}; pass two positive integers, (out, in)")
+    if depth % format.block_weights:
+        raise InvalidArgumentError(
+            f"shape is {(rows, depth)}, but the row length of {format.name} weights must be a multiple of its block "
+            f"size, {format.block_weights}; shape is (out, in)"
+        )
+    return rows, depth
+
+
+def _array_of(data: Any) -> HostArray:
+    try:
+        source = data.detach().numpy() if is_torch(data) else data
+        array = source if isinstance(source, np.ndarray) else np.asarray(memoryview(source))
+    except (TypeError, ValueError, RuntimeError):
+        array = None
+    if array is None or array.dtype.kind not in "iufV" or array.dtype.hasobject:
+        what = data.dtype if isinstance(data, np.ndarray) else type(data).__name__
+        raise InvalidArgumentError(f"data is {what}; pass bytes or a NumPy array of the blocks")
+    return array
+
+
+def _rows_of_bytes(array: HostArray, rows: int) -> HostArray:
+    """uint8 [rows, bytes], with no copy if each row is contiguous."""
+    matrix = np.asarray(array).reshape(rows, -1)
+    if matrix.strides[1] != matrix.itemsize or not matrix.dtype.isnative:
+        matrix = np.ascontiguousarray(matrix, matrix.dtype.newbyteorder("="))
+    return matrix.view(np.uint8)

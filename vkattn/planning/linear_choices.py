@@ -1,0 +1,99 @@
+"""The tile sizes worth trying for each family of `linear` kernels, the expected best first."""
+
+from collections.abc import Iterator
+
+from vkattn.integers import ceil_div, previous_power_of_two, round_up
+from vkattn.kernels.quant.formats import QUAD
+from vkattn.planning.linear_tilings import Choice, Family, Hardware, LinearProblem
+
+
+def choices(hardware: Hardware, problem: LinearProblem, family: Family) -> Iterator[Choice]:
+    """For a power of two of tokens. Some may not fit the device; the last of each family is the smallest."""
+    if family == Family.TILED:
+        return _tiled(hardware, problem)
+    if family == Family.COOPMAT_SHARED:
+        return _shared(hardware, problem)
+    if family == Family.COOPMAT_DIRECT:
+        return _direct(hardware, problem)
+    if family == Family.COOPMAT_MATVEC:
+        return _coopmat_matvec(hardware, problem)
+    return _matvec(hardware, problem, family)
+
+
+def _matvec(hardware: Hardware, problem: LinearProblem, family: Family) -> Iterator[Choice]:
+    capabilities = hardware.capabilities
+    tokens = 1 if problem.tokens == 1 else 2 if problem.tokens == 2 and not hardware.is_software else 4
+    common = {"family": family, "tokens": tokens, "splits": 1}
+    if not hardware.is_software:
+        limits = capabilities.limits
+        most_threads = min(512 if tokens == 1 else 256, limits.workgroup_invocations, limits.workgroup_size[0])
+        passes = ceil_div(problem.groups, most_threads)
+        threads = round_up(ceil_div(problem.groups, passes), capabilities.subgroup_size)
+        resident = capabilities.compute_units * max(most_threads // threads, 1)
+        quads = min(ceil_div(ceil_div(problem.rows, QUAD), resident), 16)
+        for count in (quads, 8, 4, 2, 1):
+            yield common | {"threads": threads, "quads": count}
+    for quads in (16 // tokens, 1):
+        yield common | {"threads": 16, "quads": quads}
+
+
+def _tiled(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
+    sizes = [(64, 32, 1, 4), (32, 32, 1, 4)]
+    if not hardware.is_software:
+        wide = [(256, 128, 2, 8), (128, 128, 2, 8)] if problem.tokens > 32 else []
+        sizes = [*wide, (128, 128, 1, 8), (128, 64, 1, 8), (128, 64, 1, 4), *sizes]
+    for threads, rows, quads, tokens in sizes:
+        choice = {"family": Family.TILED, "threads": threads, "rows": rows, "thread_quads": quads}
+        for splits in _splits(hardware, problem, rows, threads * quads * QUAD // rows * tokens, 512 // threads):
+            yield choice | {"thread_tokens": tokens, "splits": splits}
+
+
+def _shared(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
+    shape, lanes = hardware.matrix, hardware.lanes
+    sizes = [(2, 1, 2), (1, 1, 1)]
+    if not hardware.is_software:
+        token_tiles = ceil_div(min(problem.tokens, 128), shape.n)
+        most_tiles = 128 * lanes // (shape.m * shape.n)  # 128 registers of sums
+        tiles = max(min(token_tiles, most_tiles // 2), 1)
+        sizes = [(4, 2, tiles), (4, 2, ceil_div(tiles, 2)), (4, 1, ceil_div(tiles, 2)), *sizes]
+    for subgroups, row_tiles, token_tiles in sizes:
+        choice = {"family": Family.COOPMAT_SHARED, "threads": subgroups * lanes, "row_tiles": row_tiles}
+        choice |= {"token_tiles": token_tiles, "step_groups": ceil_div(shape.k, 32)}
+        for splits in _splits(hardware, problem, subgroups * row_tiles * shape.m, token_tiles * shape.n, 2):
+            yield choice | {"splits": splits}
+
+
+def _direct(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
+    shape, row_tiles = hardware.matrix, hardware.quad_tiles
+    sizes = [(2, shape.n, 2, 1)]  # subgroups, tokens, octets, and the workgroups that a compute unit's registers hold
+    if not hardware.is_software:
+        tokens = max(min(problem.tokens, 64 if problem.bits == 32 else 128), shape.n)
+        octets = 2 if tokens > 64 else 4
+        thin = [(4, tokens, 4, 4)] if tokens <= 16 else []
+        narrower = max(tokens // 2, shape.n)
+        sizes = [*thin, (8, tokens, octets, 1), (4, tokens, octets // 2, 2), (8, narrower, 4, 1), *sizes]
+    for subgroups, tokens, octets, per_unit in sizes:
+        choice = {"family": Family.COOPMAT_DIRECT, "threads": subgroups * hardware.lanes, "row_tiles": row_tiles}
+        choice |= {"token_tiles": ceil_div(tokens, shape.n), "octets": octets}
+        for splits in _splits(hardware, problem, subgroups * row_tiles * shape.m, tokens, per_unit):
+            yield choice | {"splits": splits}
+
+
+def _coopmat_matvec(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
+    """About 16 subgroups on each compute unit keep memory busy. More only lengthen the tail."""
+    tiles = ceil_div(problem.rows, hardware.quad_tiles * hardware.matrix.m)
+    best = min(previous_power_of_two(hardware.capabilities.compute_units * 16 // tiles), 16)
+    most = 2 if hardware.is_software else previous_power_of_two(ceil_div(problem.groups, hardware.lane_groups))
+    tokens = min(problem.tokens, 2, hardware.matrix.n // hardware.lane_groups)
+    choice = {"family": Family.COOPMAT_MATVEC, "row_tiles": hardware.quad_tiles, "tokens": tokens, "splits": 1}
+    for subgroups in (max(best, 4), 16, 8, 4, 1):
+        yield choice | {"threads": min(subgroups, most) * hardware.lanes}
+
+
+def _splits(hardware: Hardware, problem: LinearProblem, rows: int, tokens: int, per_unit: int) -> Iterator[int]:
+    """Parts to cut the depth into, so that tiles of this size fill a device that runs `per_unit` on each unit."""
+    tiles = ceil_div(problem.rows, rows) * ceil_div(problem.tokens, tokens)
+    most = 1 if hardware.is_software else max(problem.groups // 8, 1)
+    best = max(hardware.capabilities.compute_units * per_unit // tiles, 1)
+    for splits in (best, 2 * best, ceil_div(best, 2)):
+        yield min(splits, most)

@@ -1,0 +1,164 @@
+"""Turns a choice of kernel and tile sizes for `linear` into that kernel's constants."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+from vkattn.compiler.module import Scalar
+from vkattn.dtypes import DType
+from vkattn.integers import ceil_div
+from vkattn.kernels.quant.formats import BLOCK_FORMATS, GROUP, QUAD
+from vkattn.kernels.quant.product import Tiling
+from vkattn.planning.lane_layout import LaneLayout
+from vkattn.planning.matrices import matrix_subgroup_size, required_subgroup_size
+from vkattn.runtime.capabilities import Capabilities, MatrixShape
+
+_NVIDIA = 0x10DE
+
+# "family", "threads", "splits" and the family's own sizes. Plain integers, since tuned choices are stored as JSON.
+Choice = Mapping[str, int]
+
+
+class Family(IntEnum):
+    MATVEC = 0
+    MATVEC_SUBGROUPS = 1
+    TILED = 2
+    COOPMAT_SHARED = 3
+    COOPMAT_DIRECT = 4
+    COOPMAT_MATVEC = 5
+
+
+PORTABLE_FAMILIES = frozenset({Family.MATVEC, Family.TILED})
+
+
+class LinearProblem(NamedTuple):
+    format: str
+    rows: int
+    depth: int
+    tokens: int
+    dtype: DType  # of x and the result
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.depth, GROUP)
+
+    @property
+    def bits(self) -> int:
+        return BLOCK_FORMATS[self.format].bits
+
+
+class Hardware(NamedTuple):
+    capabilities: Capabilities
+    shape: MatrixShape | None
+    layout: LaneLayout | None
+
+    @property
+    def is_software(self) -> bool:
+        return self.capabilities.type == "software"
+
+    @property
+    def lanes(self) -> int:
+        return matrix_subgroup_size(self.capabilities)
+
+    # The rest are for the families that need a shape, or a layout too.
+
+    @property
+    def matrix(self) -> MatrixShape:
+        assert self.shape is not None
+        return self.shape
+
+    @property
+    def known_layout(self) -> LaneLayout:
+        assert self.layout is not None
+        return self.layout
+
+    @property
+    def lane_groups(self) -> int:
+        """The groups of columns that one multiply draws on."""
+        return self.matrix.k // self.known_layout.lane_depth
+
+    @property
+    def quad_tiles(self) -> int:
+        """The weight matrices in which a lane has a whole quad of rows."""
+        return ceil_div(QUAD, self.known_layout.lane_rows)
+
+
+def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Tiling:
+    family = Family(choice["family"])
+    constants: dict[str, Scalar] = {
+        "THREADS": choice["threads"],
+        "FORMAT": BLOCK_FORMATS[problem.format].id,
+        "groups": 0 if hardware.is_software else problem.groups,  # there, compiling costs more than it saves
+        "NATIVE_HALVES": hardware.capabilities.vendor_id == _NVIDIA and family not in PORTABLE_FAMILIES,
+    }
+    if family == Family.TILED:
+        return _tiled(choice, constants)
+    if family in (Family.MATVEC, Family.MATVEC_SUBGROUPS):
+        constants["EARLY_LOADS"] = problem.bits <= 8 and not hardware.is_software
+        return _matvec(hardware.capabilities, choice, constants)
+    if family == Family.COOPMAT_MATVEC:
+        return _coopmat_matvec(hardware, choice, constants)
+    return _coopmat(hardware, choice, constants)
+
+
+def _matvec(capabilities: Capabilities, choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+    threads, tokens, quads = choice["threads"], choice["tokens"], choice["quads"]
+    shader, parts = "linear_matvec", threads
+    if choice["family"] == Family.MATVEC_SUBGROUPS:
+        shader, parts = "linear_matvec.subgroups", ceil_div(threads, capabilities.subgroup_size_range[0])
+    constants |= {"TOKENS": tokens, "QUADS": quads, "PARTS": parts}
+    reduction_loops = ceil_div(quads * tokens, threads) * (parts + 8) + 1
+    return Tiling(shader, constants, quads * QUAD, tokens, threads, quads + 2, reduction_loops)
+
+
+def _tiled(choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+    rows, quads, tokens = choice["rows"], choice["thread_quads"], choice["thread_tokens"]
+    constants |= {"ROWS": rows, "THREAD_QUADS": quads, "THREAD_TOKENS": tokens}
+    token_threads = choice["threads"] * quads * QUAD // rows
+    return Tiling("linear_tiled", constants, rows, token_threads * tokens, 1, 10, quads * tokens * (QUAD + 1) + 1)
+
+
+def _coopmat(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+    shape, lanes = hardware.matrix, hardware.lanes
+    row_tiles, token_tiles = choice["row_tiles"], choice["token_tiles"]
+    constants |= _matrix_constants(hardware, row_tiles) | {"TOKEN_TILES": token_tiles}
+    if choice["family"] == Family.COOPMAT_DIRECT:
+        shader, step_groups = "linear_coopmat_direct", hardware.lane_groups
+        constants |= _lane_constants(hardware) | {"OCTETS": choice["octets"]}
+    else:
+        shader, step_groups = "linear_coopmat_shared", choice["step_groups"]
+        constants["STEP_GROUPS"] = step_groups
+    return Tiling(
+        shader,
+        constants,
+        rows=choice["threads"] // lanes * row_tiles * shape.m,
+        tokens=token_tiles * shape.n,
+        step_groups=step_groups,
+        step_loops=1,
+        other_loops=2 * row_tiles * token_tiles * (shape.m * shape.n // lanes + QUAD) + token_tiles * shape.n,
+        half_tokens=True,
+        subgroup_size=required_subgroup_size(hardware.capabilities),
+    )
+
+
+def _coopmat_matvec(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+    constants |= _matrix_constants(hardware, choice["row_tiles"]) | _lane_constants(hardware)
+    return Tiling(
+        "linear_coopmat_matvec",
+        constants | {"TOKENS": choice["tokens"]},
+        rows=choice["row_tiles"] * hardware.matrix.m,
+        tokens=choice["tokens"],
+        step_groups=choice["threads"] // hardware.lanes * hardware.lane_groups,
+        step_loops=1,
+        other_loops=2 * QUAD,
+        subgroup_size=required_subgroup_size(hardware.capabilities),
+    )
+
+
+def _matrix_constants(hardware: Hardware, row_tiles: int) -> dict[str, Scalar]:
+    shape = hardware.matrix
+    return {"M": shape.m, "N": shape.n, "K": shape.k, "LANES": hardware.lanes, "ROW_TILES": row_tiles}
+
+
+def _lane_constants(hardware: Hardware) -> dict[str, Scalar]:
+    return {name.upper(): value for name, value in hardware.known_layout._asdict().items()}
