@@ -6,22 +6,14 @@ from tools.harness import environments
 from tools.harness.shell import CACHE, ensure, fingerprint, run
 
 _RATTLER = "py-rattler==0.30.0"
-_INSTALL = """
-import asyncio, sys, rattler
-
-async def install(prefix, *specs):
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(records, prefix, show_progress=False)
-
-asyncio.run(install(*sys.argv[1:]))
-"""
+_INSTALL = Path(__file__).with_name("conda_install.py")
 
 
 def prefix(name: str, *specs: str) -> Path:
     """A folder with `specs` and their dependencies."""
     recipe = " ".join(specs)
     folder = CACHE / f"{name}-{fingerprint(recipe)}"
-    return ensure(folder, recipe, ", ".join(specs), lambda: run(_installer(), "-c", _INSTALL, folder, *specs))
+    return ensure(folder, recipe, ", ".join(specs), lambda: run(_installer(), "-I", _INSTALL, folder, *specs))
 
 
 def _installer() -> Path:

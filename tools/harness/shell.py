@@ -30,7 +30,7 @@ def run(*command: str | Path, env: Mapping[str, str] | None = None, cwd: Path | 
         raise SetupError(f"cannot run {words[0]}: {error.strerror}") from error
     if done.returncode:
         last_lines = (done.stderr or done.stdout).strip().splitlines()[-25:]
-        raise SetupError("\n    ".join([f"`{shlex.join(words)}` failed:", *last_lines]))
+        raise SetupError("\n    ".join([f"`{shlex.join(words)}` ended with status {done.returncode}", *last_lines]))
     return done.stdout
 
 
