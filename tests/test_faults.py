@@ -24,6 +24,7 @@ def inject(monkeypatch, device, result, *functions):
 @pytest.mark.parametrize(
     "functions", [["vkQueueSubmit"], ["vkWaitForFences", "vkGetFenceStatus"]], ids=["submit", "wait"]
 )
+@pytest.mark.once
 def test_lost_device_raises_from_then_on_and_is_replaced(vulkan_only, make_device, monkeypatch, workload, functions):
     device = make_device()
     monkeypatch.setattr(vkattn.runtime.device._process, "default", device)
@@ -41,6 +42,7 @@ def test_lost_device_raises_from_then_on_and_is_replaced(vulkan_only, make_devic
 
 
 @each_workload
+@pytest.mark.once
 def test_failure_of_each_allocation_raises_and_leaves_the_device_intact(
     vulkan_only, make_device, monkeypatch, workload
 ):
@@ -57,6 +59,8 @@ def test_failure_of_each_allocation_raises_and_leaves_the_device_intact(
     assert_all(held[-1], 3)
 
 
+@pytest.mark.once
+@pytest.mark.kompute
 def test_full_device_refuses_more_and_keeps_its_cache(make_device):
     device = make_device(limits={"memory_bytes": 4 << 20})
     cache = vkattn.KVCache(1, 2, 8, dtype="float32", device=device)
@@ -120,6 +124,8 @@ def test_absurd_sizes_fail_quickly_under_a_memory_cap(run_python):
     assert run_python(source) == ""
 
 
+@pytest.mark.once
+@pytest.mark.kompute
 def test_tiny_budget_gives_the_same_result_in_more_submissions(device, make_device):
     zeros = np.zeros((1, 1, 1024, 8), np.float32)
     v = np.broadcast_to(np.arange(1024, dtype=np.float32)[:, None], zeros.shape)
@@ -133,6 +139,8 @@ def test_tiny_budget_gives_the_same_result_in_more_submissions(device, make_devi
 
 
 @needs_timers
+@pytest.mark.once
+@pytest.mark.kompute
 def test_ctrl_c_interrupts_a_wait_and_the_device_stays_usable(run_python):
     """The work is real, and the signal comes early in it."""
     source = """

@@ -45,7 +45,7 @@ def test_ten_thousand_calls_of_varying_shapes(run_python):
             resident = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
             print(sum(now.handles.values()), now.bytes_in_use + now.bytes_pooled, now.pipelines_compiled, resident)
 
-        measure(1000)
+        measure(3000)  # until the bounded caches are full
         measure(10_000)
     """
     warm, end = (np.array(line.split(), int) for line in run_python(source, VKATTN_VALIDATION="").splitlines())
@@ -56,6 +56,7 @@ def test_ten_thousand_calls_of_varying_shapes(run_python):
     assert resident_bytes <= 8 << 20
 
 
+@pytest.mark.once
 def test_graphs_profiles_and_images_give_back_every_handle(vulkan_only, make_device):
     device = make_device()
     calls = [workload(device, 1) for workload in WORKLOADS]

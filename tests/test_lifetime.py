@@ -149,6 +149,8 @@ def test_tensors_held_only_by_a_graph_stay_valid(device, workload):
     assert_all(others[-1], 9)
 
 
+@pytest.mark.once
+@pytest.mark.kompute
 def test_use_after_close_raises(make_device):
     device = make_device()
     calls = [workload(device, 1) for workload in WORKLOADS]
@@ -171,6 +173,8 @@ def test_closed_default_device_is_replaced(make_device, monkeypatch):
         assert second is vkattn.default_device() and second is not first
 
 
+@pytest.mark.once
+@pytest.mark.kompute
 def test_dropped_device_is_closed_once_its_tensors_are_gone():
     tensor = WORKLOADS[0](vkattn.Device(), 2)()
     device, closer = weakref.ref(tensor.device), tensor.device._close_dispatcher
