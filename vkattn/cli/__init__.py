@@ -5,14 +5,18 @@ import sys
 import typer
 
 from vkattn.cli.bench import run_benchmark
+from vkattn.cli.check import check_kernels
 from vkattn.cli.compile import compile_shaders
 from vkattn.cli.devices import list_devices
+from vkattn.cli.run import run_attention
 from vkattn.errors import VkattnError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("bench")(run_benchmark)
+app.command("check")(check_kernels)
 app.command("compile")(compile_shaders)
 app.command("devices")(list_devices)
+app.command("run")(run_attention)
 
 
 @app.callback()

@@ -13,13 +13,13 @@ from vkattn.bench.results import Results
 from vkattn.bench.sizes import SIZES, Sizes, sizes_for
 from vkattn.bench.subject import Subject
 from vkattn.bench.tune import tune_works
+from vkattn.cli.device_options import Selector
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime import selection
 from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.device import Device, list_capabilities
 
 Only = Annotated[str | None, typer.Option(help=f"Groups of rows, with commas: {', '.join(suite.GROUPS)}.")]
-Selector = Annotated[str | None, typer.Option(help="An index or a part of a name; see `vkattn devices`.")]
 Size = Annotated[str | None, typer.Option(help=f"{', '.join(SIZES)}. By default, what fits the device.")]
 Out = Annotated[Path, typer.Option("--out", "-o", help="The folder for results.json, results.md and chart.png.")]
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds after which one step of one timing is given up.")]

@@ -1,1 +1,16 @@
-"""Adapters for other libraries. Importing vkattn imports none of them."""
+"""Adapters for other libraries. Each is imported, with its library, only when it is first named."""
+
+import importlib
+from types import ModuleType
+
+_EXTRAS = {"distributed": "torch", "onnx": "onnx", "torch": "torch", "transformers": "transformers"}
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _EXTRAS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        advice = f"{__name__}.{name} needs {error.name}: pip install 'vkattn[{_EXTRAS[name]}]'"
+        raise ModuleNotFoundError(advice, name=error.name) from error

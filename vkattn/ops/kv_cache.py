@@ -249,6 +249,14 @@ class KVCache:
             raise InvalidArgumentError(f"{method} cannot be captured; call it between replays")
 
 
+def stored_tokens(cache: KVCache, tokens: int) -> tuple[Tensor, Tensor]:
+    """Views of the first `tokens` slots of the keys and the values, for the integrations."""
+    if cache._stored == Q8_0:
+        raise UnsupportedError('the tokens of a "q8_0" cache cannot be read back or copied; use a float dtype')
+    k, v = cache._k.narrow(2, 0, tokens), cache._v.narrow(2, 0, tokens)
+    return k.narrow(3, 0, cache.head_dim), v.narrow(3, 0, cache.value_dim)
+
+
 def _positive(value: Any, name: str) -> int:
     if not is_integer(value) or value < 1:
         raise InvalidArgumentError(f"{name} is {value!r}; pass a positive integer")

@@ -1,0 +1,44 @@
+"""What the tests of the Transformers integration share."""
+
+import contextlib
+
+import pytest
+
+import vkattn
+from vkattn.planning.routes import FUSED_ROUTES
+
+MARKS = [
+    pytest.mark.once,
+    pytest.mark.filterwarnings("error:the keys or values in a DeviceCache"),
+    pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"),  # older releases have no other name
+]
+
+
+def transformers_or_skip():
+    libraries = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    vkattn.integrations.transformers.register()
+    return libraries
+
+
+def using(model, implementation):
+    model.set_attn_implementation(implementation)
+    return model
+
+
+@contextlib.contextmanager
+def shaders_ran(at_least):
+    with vkattn.default_device().profile() as profile:
+        yield
+    assert sum(record.kernel.startswith(FUSED_ROUTES) for record in profile.records) >= at_least
+
+
+def generate(model, inputs, max_new_tokens=4, **options):
+    options |= dict(do_sample=False, return_dict_in_generate=True, output_logits=True)
+    return model.generate(**inputs, max_new_tokens=max_new_tokens, **options)
+
+
+def assert_logits_match(got, want, inputs=None):
+    """Within 1e-3. What a padding token gets differs among PyTorch's own implementations, but must be finite."""
+    assert got.shape == want.shape and got.isfinite().all()
+    real = ... if inputs is None else inputs["attention_mask"].bool()
+    assert (got - want)[real].abs().max() <= 1e-3

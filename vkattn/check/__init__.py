@@ -1,0 +1,1 @@
+"""`vkattn check`: every kernel that a device supports, on small ragged problems, against float64."""

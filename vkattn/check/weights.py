@@ -1,0 +1,71 @@
+"""Random weights in each GGUF format, packed from their codes, so that their values are known without a decoder."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vkattn.dtypes import FLOAT16, FLOAT32, HostArray
+from vkattn.kernels.quant.formats import BLOCK_FORMATS
+
+
+class Weights(NamedTuple):
+    blocks: HostArray  # uint8 [rows, blocks, bytes]
+    codes: HostArray  # [rows, depth]
+    values: HostArray  # float64 [rows, depth]
+
+
+def random_weights(format: str, rows: int, depth: int) -> Weights:
+    random, layout = np.random.default_rng(0), BLOCK_FORMATS[format]
+    if layout.block_weights == 1:
+        floats = random.normal(0, 0.02, (rows, depth, 1)).astype(FLOAT16 if format == "F16" else FLOAT32)
+        return Weights(floats.view(np.uint8), floats[..., 0], floats[..., 0].astype(np.float64))
+    count = rows * depth // layout.block_weights
+    codes = random.integers(0, 2**layout.bits, (count, layout.block_weights), np.uint8)
+    # Subnormal, as in real models: some devices flush such numbers to zero.
+    factors = random.uniform(1e-5, 6e-5, (count, 2)).astype(FLOAT16)
+    pack = {"Q4_K": _q4_k, "Q5_K": _q5_k, "Q6_K": _q6_k, "Q5_1": _q5_1, "Q8_0": _q8_0}[format]
+    fields, values = pack(codes, factors, random)
+    blocks = np.concatenate([np.ascontiguousarray(field).view(np.uint8).reshape(count, -1) for field in fields], axis=1)
+    return Weights(
+        blocks.reshape(rows, -1, layout.block_bytes), codes.reshape(rows, depth), values.reshape(rows, depth)
+    )
+
+
+Packed = tuple[list[HostArray], HostArray]
+
+
+def join_bits(parts: HostArray, bits: int) -> HostArray:
+    """The low `bits` of each element along the last axis but one, side by side in one integer, the first lowest."""
+    shifts = (bits * np.arange(parts.shape[-2])).astype(parts.dtype)[:, None]
+    joined: HostArray = np.bitwise_or.reduce((parts & (2**bits - 1)) << shifts, axis=-2)
+    return joined
+
+
+def _q4_k(codes: HostArray, factors: HostArray, random: np.random.Generator) -> Packed:
+    sixes = random.integers(0, 64, (len(codes), 2, 8), np.uint8)  # each group's scale, then its minimum
+    early, late = sixes[..., :4], sixes[..., 4:]
+    scales, minimums = (factors.astype(np.float64)[..., None] * sixes).swapaxes(0, 1)[..., None]
+    fields = [factors, early | late >> 4 << 6, join_bits(late, 4), join_bits(codes.reshape(-1, 4, 2, 32), 4)]
+    return fields, scales * codes.reshape(-1, 8, 32) - minimums
+
+
+def _q5_k(codes: HostArray, factors: HostArray, random: np.random.Generator) -> Packed:
+    fields, values = _q4_k(codes, factors, random)
+    fields.insert(-1, join_bits(codes.reshape(-1, 8, 32) >> 4, 1))
+    return fields, values
+
+
+def _q6_k(codes: HostArray, factors: HostArray, random: np.random.Generator) -> Packed:
+    scales, factor = random.integers(-128, 128, (len(codes), 16), np.int8), factors[:, :1]
+    fields = [join_bits(codes.reshape(-1, 2, 2, 64), 4), join_bits(codes.reshape(-1, 2, 4, 32) >> 4, 2), scales, factor]
+    return fields, (factor.astype(np.float64) * scales)[..., None] * (codes.reshape(-1, 16, 16).astype(int) - 32)
+
+
+def _q5_1(codes: HostArray, factors: HostArray, random: np.random.Generator) -> Packed:
+    factors = factors * np.array([1, -16], FLOAT16)
+    fields = [factors, np.packbits(codes >> 4, axis=1, bitorder="little"), join_bits(codes.reshape(-1, 2, 16), 4)]
+    return fields, factors[:, :1].astype(np.float64) * codes + factors[:, 1:]
+
+
+def _q8_0(codes: HostArray, factors: HostArray, random: np.random.Generator) -> Packed:
+    return [factors[:, :1], codes], factors[:, :1].astype(np.float64) * codes.view(np.int8)
