@@ -18,9 +18,21 @@ from vkattn.planning.routes import attention_kernels
 once = pytest.mark.once
 
 
+def without_slow_repeats(device, only):
+    """A software driver compiles for seconds per case. Each kernel stays, and each weight format in one family."""
+    formats = {"linear matvec": ("Q4_K", "F32"), "linear matvec_subgroups": ("Q6_K", "F16"), "linear auto": ()}
+    formats |= {"linear tiled": ("Q5_K", "Q5_K, split rows", "Q5_1"), "linear coopmat_shared": ("Q8_0",)}
+    kept = formats | {"attention coopmat": ("float16, options",), "KVCache": ("float32",)}
+    kept |= {"attention portable": ("float32, options", "q8_0 cache"), "attention decode": ("float32, pages",)}
+    kept |= dict.fromkeys(["qk_cross_pack4", "qkv_cross_pack4"], ("fp32, buffer",))
+    return [case for case in cases_for(device, only) if case.variant in kept.get(case.kernel, [case.variant])]
+
+
 @once
 @pytest.mark.timeout(900)
 def test_everything_passes_and_every_supported_shader_runs(device, monkeypatch):
+    if device.capabilities.type == "software":
+        monkeypatch.setattr("vkattn.cli.check.cases_for", without_slow_repeats)
     ran, dispatch = set(), vkattn.Device.dispatch
     monkeypatch.setattr(
         vkattn.Device, "dispatch", lambda self, it: ran.add(it.kernel.module.name) or dispatch(self, it)

@@ -14,6 +14,7 @@ from vkattn.ops.kv_cache import KVCache
 from vkattn.ops.merge import merge_states
 from vkattn.ops.multihead import multihead_attention
 from vkattn.planning.routes import FUSED_ROUTES, attention_kernels, has_matrices_for
+from vkattn.planning.staged import LONG_PREFILL_FROM
 from vkattn.reference import TOLERANCES
 from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.device import Device
@@ -23,12 +24,14 @@ _Q8_0_LIMIT = 2e-2
 
 
 def cases(capabilities: Capabilities) -> Iterator[Case]:
+    # The sizes of real models, but a software driver takes minutes to compile their tiles.
+    head_dims = (32, 32) if capabilities.type == "software" else (64, 128)
     for route in attention_kernels(capabilities):
         kernel = f"attention {route}"
         dtypes = [each for each in DEVICE_FLOATS if route != "coopmat" or has_matrices_for(capabilities, each, each)]
         queries, keys = (1, 1100) if route == "decode" else (70, 150)
         for dtype in dtypes:
-            causal = partial(_causal, route, dtype, queries, keys, 128 if dtype == FLOAT16 else 64)
+            causal = partial(_causal, route, dtype, queries, keys, head_dims[dtype == FLOAT16])
             yield Case(kernel, f"{dtype.name}, causal", TOLERANCES[dtype], causal)
         dtype, limit = dtypes[0], TOLERANCES[dtypes[0]]
         yield Case(kernel, f"{dtype.name}, options", limit, partial(_options, route, dtype))
@@ -36,15 +39,16 @@ def cases(capabilities: Capabilities) -> Iterator[Case]:
             yield Case(kernel, f"{dtype.name}, pages", limit, partial(_pages, route, dtype))
             yield Case(kernel, "q8_0 cache", _Q8_0_LIMIT, partial(_cache, route, dtype, "q8_0"))
         elif route == "staged":  # it has a pipeline for each
-            for queries in (1, 300):
-                yield Case(kernel, f"{queries} queries", limit, partial(_causal, route, dtype, queries, 300, 20))
-        else:  # these sizes choose the shaders that take no packs of four
-            yield Case(kernel, "odd sizes", limit, partial(_causal, route, dtype, 7, 13, 10))
+            for queries in (1, LONG_PREFILL_FROM):
+                yield Case(kernel, f"{queries} queries", limit, partial(_causal, route, dtype, queries, 520, 20))
     for dtype in DEVICE_FLOATS:
         yield Case("KVCache", dtype.name, TOLERANCES[dtype], partial(_cache, "auto", dtype, dtype.name))
     for dtype in (FLOAT32, FLOAT16):
         yield Case("merge_states", dtype.name, TOLERANCES[dtype], partial(_merge, dtype))
-    yield Case("multihead_attention", "float32", TOLERANCES[FLOAT32], _multihead)
+    for route in (route for route in attention_kernels(capabilities) if route.startswith("cross")):
+        for tokens in (12, 7):  # with packs of four queries, and without
+            layer = partial(_multihead, route, tokens)
+            yield Case("multihead_attention", f"{route}, {tokens} tokens", TOLERANCES[FLOAT32], layer)
 
 
 def _qkv(dtype: DType, queries: int, keys: int, head_dim: int, value_dim: int | None = None) -> list[Any]:
@@ -64,7 +68,7 @@ def _options(route: str, dtype: DType, device: Device) -> Pairs:
     mask = noise > -1
     mask[0, 0, 1] = False
     options: dict[str, Any] = dict(mask=mask, bias=bias, window=(50, 3), alibi_slopes=np.linspace(0.01, 0.1, _HEADS))
-    if route not in FUSED_ROUTES:
+    if route.startswith("cross"):
         return [(attention(q, k, v, **options, kernel=route, device=device), reference.attention(q, k, v, **options))]
     k[1, :, 60:] = v[1, :, 60:] = np.nan
     options |= dict(kv_lens=[keys, 60], softcap=3.0, sinks=np.linspace(-1, 1, _HEADS), return_lse=True)
@@ -97,10 +101,10 @@ def _merge(dtype: DType, device: Device) -> Pairs:
     return list(zip(got, reference.attention(q, k, v, return_lse=True), strict=True))
 
 
-def _multihead(device: Device) -> Pairs:
-    x, weights = normal(FLOAT32, (_BATCH, 12, 32), (4, 32, 32))
+def _multihead(route: str, tokens: int, device: Device) -> Pairs:
+    x, weights = normal(FLOAT32, (_BATCH, tokens, 32), (4, 32, 32))
     weights /= 6
     named = dict(zip(("q_weight", "k_weight", "v_weight", "out_weight"), weights, strict=True))
-    q, k, v = ((x.astype(np.float64) @ weight.T).reshape(_BATCH, 12, _HEADS, -1) for weight in weights[:3])
+    q, k, v = ((x.astype(np.float64) @ weight.T).reshape(_BATCH, tokens, _HEADS, -1) for weight in weights[:3])
     want = reference.attention(q, k, v, layout="bshd").reshape(x.shape) @ weights[3].T
-    return [(multihead_attention(x, num_heads=_HEADS, device=device, **named), want)]
+    return [(multihead_attention(x, num_heads=_HEADS, kernel=route, device=device, **named), want)]

@@ -37,6 +37,9 @@ def cases(device: Device) -> Iterator[Case]:
             offered = any(family in families_for(hardware, problem, kernel) for kernel in KERNELS)
             if offered and (plan := next(plans(hardware, problem, [family]), None)):
                 yield Case(f"linear {family.name.lower()}", variant, limit, partial(_planned, problem, plan))
+                if (family, variant) == (Family.TILED, "Q5_K"):
+                    split = plan._replace(split_groups=plan.tiling.step_groups)
+                    yield Case("linear tiled", "Q5_K, split rows", limit, partial(_planned, problem, split))
     for tokens in (_FEW, _MANY):
         yield Case("linear auto", f"float16, {tokens} tokens", _HALF_LIMIT, partial(_public, "auto", FLOAT16, tokens))
     paths: list[Path] = ["buffer", "image"] if "texel_buffers" in device.capabilities.features else ["buffer"]
@@ -61,7 +64,7 @@ def _planned(problem: LinearProblem, plan: LinearPlan, device: Device) -> Pairs:
 
 
 def _public(kernel: str, dtype: DType, tokens: int, device: Device) -> Pairs:
-    depth = 16 * _DEPTH  # long rows are split among workgroups
+    depth = 8 * _DEPTH
     known, (x,) = random_weights("Q5_K", _ROWS, depth), normal(dtype, (tokens, depth))
     weight = QuantizedWeight.from_bytes(known.blocks, (_ROWS, depth), "Q5_K", device)
     return [(linear(x, weight, kernel=kernel), product("tc,rc->tr", x, known.values))]
