@@ -2,10 +2,13 @@
 // can be in flight while other work runs. Include problem.glsl first.
 
 layout(binding = 3) readonly buffer QueryVectors { uvec4 query_vectors[]; };
-layout(binding = 4) readonly buffer KeyVectors { uvec4 key_vectors[]; };
-layout(binding = 5) readonly buffer ValueVectors { uvec4 value_vectors[]; };
-layout(binding = 4) readonly buffer KeyCodes { uvec2 key_codes[]; };
-layout(binding = 5) readonly buffer ValueCodes { uvec2 value_codes[]; };
+#ifndef KV_ACCESS
+#define KV_ACCESS readonly
+#endif
+layout(binding = 4) KV_ACCESS buffer KeyVectors { uvec4 key_vectors[]; };
+layout(binding = 5) KV_ACCESS buffer ValueVectors { uvec4 value_vectors[]; };
+layout(binding = 4) KV_ACCESS buffer KeyCodes { uvec2 key_codes[]; };
+layout(binding = 5) KV_ACCESS buffer ValueCodes { uvec2 value_codes[]; };
 
 const uint KEY_CHUNKS = CEIL_DIV(HEAD_DIM, 8);
 const uint VALUE_CHUNKS = CEIL_DIV(VALUE_DIM, 8);
@@ -32,6 +35,7 @@ vec4 quad_in(uint format, Chunk chunk, uint upper) {
 }
 
 // Defines Chunk name(row's start, chunk's index) for a float array with rows of `size`. Elements past them are 0.
+// The start counts chunks where rows are in chunks, and else elements.
 #define FLOAT_LOADER(name, words, vectors, format, in_chunks, size) \
     Chunk name(uint start, uint index) { \
         Chunk chunk = ZEROS; \
@@ -43,47 +47,64 @@ vec4 quad_in(uint format, Chunk chunk, uint upper) {
                 else chunk.high[e % 4] = bits; \
             } \
         } else if (format == FORMAT_FP32) { \
-            chunk = Chunk(vectors[start / 4 + index * 2], vectors[start / 4 + index * 2 + 1]); \
+            chunk = Chunk(vectors[(start + index) * 2], vectors[(start + index) * 2 + 1]); \
         } else { \
-            chunk.low = vectors[start / 8 + index]; \
+            chunk.low = vectors[start + index]; \
         } \
         return chunk; \
     }
 
-FLOAT_LOADER(query_chunk, query, query_vectors, QUERY_FORMAT, QUERY_IN_CHUNKS, HEAD_DIM)
+FLOAT_LOADER(float_query_chunk, query, query_vectors, QUERY_FORMAT, QUERY_IN_CHUNKS, HEAD_DIM)
 FLOAT_LOADER(float_key_chunk, key, key_vectors, KV_FORMAT, KV_IN_CHUNKS, HEAD_DIM)
 FLOAT_LOADER(float_value_chunk, value, value_vectors, KV_FORMAT, KV_IN_CHUNKS, VALUE_DIM)
 
 #define Q8_CHUNK(words, codes, size, start, index) \
-    Chunk(uvec4(codes[start / 8 + index], words[start / 4 + CEIL_DIV(size, 32) * 8 + index / 4], 0), uvec4(0))
+    Chunk(uvec4(codes[start + index], words[start * 2 + CEIL_DIV(size, 32) * 8 + index / 4], 0), uvec4(0))
 
 uint query_start(Row row) {
     return p.query_offset + row.item * p.query_batch + row.head * p.query_head + row.query * p.query_row;
 }
 
-// Where a key's K and V are: (item or page, row in it). A key past the end reads the last one instead, and is
-// hidden by its score, so that slots which hold garbage are never read. A page outside the pool is clamped into it.
+Chunk query_chunk(Row row, uint index) { return float_query_chunk(query_start(row) / (QUERY_IN_CHUNKS ? 8 : 1), index); }
+
+// Where a key's K and V are.
 struct Slot {
-    uint outer, row;
-    bool bound;
+    uint outer, row;  // the item or the page, and the row in it
+    bool bound;       // if not, V must be taken as zeros
 };
 
+// A key past the end reads the last one instead, and is hidden by its score, so that slots which hold garbage are
+// never read. A page outside the pool is clamped into it.
 Slot slot_of(int key_index) {
+    if (HAS_LEFT_BOUND) key_index = max(key_index, keys_in_reach(row_at(first_row)).x);
     key_index = min(key_index, keys_end - 1);
-    if (HAS_LEFT_BOUND) key_index = min(max(key_index, keys_in_reach(row_at(first_row)).x), keys_end - 1);
     if (PAGE_SIZE == 0) return Slot(item, uint(key_index), true);
-    return Slot(uint(clamp(page_of(key_index), 0, extras.pages - 1)), uint(p.first_key + key_index) % max(PAGE_SIZE, 1),
-                is_bound(key_index));
+    uint page = uint(clamp(page_of(key_index), 0, extras.pages - 1));
+    return Slot(page, uint(p.first_key + key_index) % max(PAGE_SIZE, 1), is_bound(key_index));
 }
 
-Chunk key_chunk(Slot slot, uint index) {
-    uint start = p.key_offset + slot.outer * p.key_batch + kv_head * p.key_head + slot.row * p.key_row;
+const uint KV_UNIT = 1 + 7 * uint(KV_IN_CHUNKS);
+
+uint slot_start(Slot slot, uvec4 strides) {
+    strides /= KV_UNIT;
+    return strides.x + slot.outer * strides.y + kv_head * strides.z + slot.row * strides.w;
+}
+
+uint key_start(Slot slot) { return slot_start(slot, uvec4(p.key_offset, p.key_batch, p.key_head, p.key_row)); }
+uint value_start(Slot slot) { return slot_start(slot, uvec4(p.value_offset, p.value_batch, p.value_head, p.value_row)); }
+
+Chunk key_chunk(uint start, uint index) {
     return KV_FORMAT == FORMAT_Q8_0 ? Q8_CHUNK(key, key_codes, HEAD_DIM, start, index) : float_key_chunk(start, index);
 }
 
-Chunk value_chunk(Slot slot, uint index) {
-    if (!slot.bound) return ZEROS;
-    uint start = p.value_offset + slot.outer * p.value_batch + kv_head * p.value_head + slot.row * p.value_row;
+Chunk value_chunk(uint start, uint index) {
     return KV_FORMAT == FORMAT_Q8_0 ? Q8_CHUNK(value, value_codes, VALUE_DIM, start, index)
                                     : float_value_chunk(start, index);
+}
+
+// The chunk of V for a chunk of the workgroup's slice. Those past the end repeat the last one, and are not stored.
+uint value_index(uint chunk) {
+    const bool exact = VALUE_CHUNKS * 8 == SLICES * SLICE_COLUMNS;
+    uint index = (SLICES > 1 ? first_column / 8 : 0) + chunk;
+    return exact ? index : min(index, VALUE_CHUNKS - 1);
 }

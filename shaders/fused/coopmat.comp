@@ -1,235 +1,167 @@
 // Fused attention on the matrix units. Each subgroup takes ROW_TILES × M rows, and keeps their scores and weighted
 // values in registers; K and V pass through shared memory, each fetched while the other is multiplied.
+// Tiles are taken last to first, so that the ragged and diagonal ones come first and set the rows' tops.
 #version 450
-#extension GL_KHR_shader_subgroup_vote : require
-#include "matrix.glsl"
-#include "problem.glsl"
-#include "masking.glsl"
-#include "chunks.glsl"
-
-layout(constant_id = 27) const uint M = 16;
-layout(constant_id = 28) const uint N = 16;
-layout(constant_id = 29) const uint K = 16;
-
-#include "matrix_lanes.glsl"
+#include "matrix_problem.glsl"
 #include "matrix_tiles.glsl"
 
-layout(constant_id = 36) const uint PARKED_TILES = 0;  // of Q's depth, kept in shared memory for want of registers
-layout(constant_id = 37) const uint KNOB = 0;
+layout(constant_id = 40) const bool QUICK = true;
 
 const uint SUBGROUP_ROWS = BLOCK_ROWS / SUBGROUPS;
 const uint ROW_TILES = SUBGROUP_ROWS / M;
 const uint SCORE_TILES = TILE_KEYS / N;
-const uint WEIGHT_TILES = TILE_KEYS / K;
 const uint COLUMN_TILES = SLICE_COLUMNS / N;
-const uint PARKED_STRIDE = (PARKED_TILES * K / 8) | 1;
-
-const float LARGEST_WEIGHT = 4096;  // well within fp16
+const int STEP = int(TILE_KEYS);
 const float LARGEST_QUICK_TOP = 4096;  // beyond it, rounding top × log2(e) would show in the weights
 
-shared uvec4 parked_queries[uint(PARKED_TILES > 0) * BLOCK_ROWS * PARKED_STRIDE + 1];
+uint block_row(uint r) { return gl_SubgroupID * SUBGROUP_ROWS + r * M; }
+bool may_go_quickly() { return QUICK && !scores_are_adjusted(); }
+
+#include "matrix_softmax.glsl"
+#include "matrix_result.glsl"
 
 MatA queries[ROW_TILES * DEPTH_TILES];
-MatSum products[ROW_TILES * SCORE_TILES];
-MatA weights[ROW_TILES * WEIGHT_TILES];
-MatSum weighted[ROW_TILES * COLUMN_TILES];
-float top[ROW_TILES * LANE_ROWS], sum[ROW_TILES * LANE_ROWS];  // a lane sums its own columns until the end
-
-uint subgroup_row() { return first_row + gl_SubgroupID * SUBGROUP_ROWS; }
-uint row_index(uint r, uint h) { return subgroup_row() + r * M + matrix_row(h); }
-uint parked_at(uint r, uint d) { return (gl_SubgroupID * SUBGROUP_ROWS + r * M) * PARKED_STRIDE + d * K / 8; }
-
-Operand query_element(uint start, uint first, uint e) {
-    uint column = first + matrix_column(e);
-    bool inside = first + N <= HEAD_DIM || column < HEAD_DIM;
-    if (QUERY_IN_CHUNKS && PAIRED) {
-        uint word = inside ? query[start / 2 + (first + matrix_column(e & ~1u)) / 2] : 0;
-        return operand_in(word, e & 1);
-    }
-    uint bits = inside ? LOAD_BITS(query, OPERAND_FORMAT, start + column) : 0;
-    return operand_in(bits, 0);
-}
 
 void load_queries() {
-    REPEAT(r, ROW_TILES) {
-        uint starts[LANE_ROWS];
-        REPEAT(h, LANE_ROWS) starts[h] = query_start(row_at(row_index(r, h)));
-        REPEAT(d, DEPTH_TILES) {
-            REPEAT(part, PARTS) REPEAT(e, ELEMENTS) {
-                put_operand(queries[r * DEPTH_TILES + d], part, e, query_element(starts[lane_row_of(e)], d * K + part * N, e))
-            }
-            close_operand(queries[r * DEPTH_TILES + d])
+    REPEAT(batch, CEIL_DIV(DEPTH_TILES, STAGED_TILES)) {
+        uint first = batch * STAGED_TILES;
+        stage_queries(first);
+        barrier();
+        REPEAT(r, ROW_TILES) REPEAT(d, STAGED_TILES) if (first + d < DEPTH_TILES) {
+            uint at = block_row(r) * STAGED_STRIDE + d * K / 8;
+            coopMatLoad(queries[r * DEPTH_TILES + first + d], tiles, at, STAGED_STRIDE, ROW_MAJOR);
         }
-    }
-    REPEAT(r, ROW_TILES) REPEAT(d, PARKED_TILES) {
-        coopMatStore(queries[r * DEPTH_TILES + d], parked_queries, parked_at(r, d), PARKED_STRIDE, ROW_MAJOR);
-    }
-}
-
-void multiply_step(uint c, uint d) {
-    MatB keys;
-    coopMatLoad(keys, key_tile, c * N * KEY_STRIDE + d * K / 8, KEY_STRIDE, COLUMN_MAJOR);
-    REPEAT(r, ROW_TILES) {
-        products[r * SCORE_TILES + c] = coopMatMulAdd(queries[r * DEPTH_TILES + d], keys, products[r * SCORE_TILES + c]);
+        barrier();
     }
 }
 
 void multiply_keys() {
     REPEAT(i, ROW_TILES * SCORE_TILES) products[i] = MatSum(0);
-    REPEAT(d, (KNOB & 1) != 0 ? PARKED_TILES : DEPTH_TILES) {
-        if (d < PARKED_TILES) REPEAT(r, ROW_TILES) {
-            coopMatLoad(queries[r * DEPTH_TILES + d], parked_queries, parked_at(r, d), PARKED_STRIDE, ROW_MAJOR);
+    REPEAT(d, DEPTH_TILES) REPEAT(c, SCORE_TILES) {
+        MatB keys;
+        coopMatLoad(keys, tiles, c * N * KEY_STRIDE + d * K / 8, KEY_STRIDE, COLUMN_MAJOR);
+        REPEAT(r, ROW_TILES) {
+            uint at = r * SCORE_TILES + c;
+            products[at] = coopMatMulAdd(queries[r * DEPTH_TILES + d], keys, products[at]);
         }
-        REPEAT(c, SCORE_TILES) multiply_step(c, d);
     }
-    if ((KNOB & 1) != 0) REPEAT(c, SCORE_TILES) REPEAT(d, DEPTH_TILES) if (d >= PARKED_TILES) multiply_step(c, d);
-}
-
-// Weighs a tile that hides nothing against the tops as they stand, with no search for maxima. Afterwards the sums
-// tell whether that held: if a weight grew too large, nothing has changed and the result is false.
-bool weigh_quickly() {
-    multiply_keys();
-    float tile_sum[ROW_TILES * LANE_ROWS];
-    REPEAT(c, SCORE_TILES) REPEAT(r, ROW_TILES) {
-        open_sums(products[r * SCORE_TILES + c]);
-        REPEAT(e, ELEMENTS) {
-            uint row = r * LANE_ROWS + lane_row_of(e);
-            float weight = exp2(fma(sum_at(products[r * SCORE_TILES + c], e), p.scale * LOG2_E, top[row] * -LOG2_E));
-            tile_sum[row] = c == 0 && element_place(e) % N == 0 ? weight : tile_sum[row] + weight;
-            put_operand(weights[r * WEIGHT_TILES + c / PARTS], c % PARTS, e, Operand(weight))
-        }
-        if (c % PARTS == PARTS - 1) close_operand(weights[r * WEIGHT_TILES + c / PARTS])
-    }
-    float total = tile_sum[0];
-    REPEAT(row, ROW_TILES * LANE_ROWS) if (row > 0) total += tile_sum[row];
-    if (!subgroupAll(total < LARGEST_WEIGHT)) return false;
-    REPEAT(row, ROW_TILES * LANE_ROWS) sum[row] += tile_sum[row];
-    return true;
-}
-
-// Weighs any tile, and raises the tops to its maxima. Returns whether they allow weigh_quickly.
-bool weigh_carefully(int tile) {
-    multiply_keys();
-    bool moderate = true;
-    REPEAT(r, ROW_TILES) {
-        RowRules rules[LANE_ROWS];
-        float scores[SCORE_TILES * ELEMENTS], new_top[LANE_ROWS], shrink[LANE_ROWS];
-        REPEAT(h, LANE_ROWS) {
-            rules[h] = rules_of(row_at(row_index(r, h)));
-            new_top[h] = top[r * LANE_ROWS + h];
-        }
-        REPEAT(c, SCORE_TILES) {
-            open_sums(products[r * SCORE_TILES + c]);
-            REPEAT(e, ELEMENTS) {
-                uint h = lane_row_of(e);
-                float product = sum_at(products[r * SCORE_TILES + c], e);
-                scores[c * ELEMENTS + e] = score_of(product, rules[h], tile + int(c * N + matrix_column(e)));
-                new_top[h] = max(new_top[h], scores[c * ELEMENTS + e]);
-            }
-        }
-        bool outgrown = false;
-        REPEAT(h, LANE_ROWS) outgrown = outgrown || new_top[h] - top[r * LANE_ROWS + h] > 2;
-        if (subgroupAny(outgrown)) {
-            REPEAT(h, LANE_ROWS) {
-                new_top[h] = row_wide_max(new_top[h]);
-                shrink[h] = weight_of(top[r * LANE_ROWS + h], new_top[h]);
-                top[r * LANE_ROWS + h] = new_top[h];
-                sum[r * LANE_ROWS + h] *= shrink[h];
-            }
-            MatSum factors = row_factors(shrink);
-            REPEAT(d, COLUMN_TILES) REPEAT(e, factors.length()) weighted[r * COLUMN_TILES + d][e] *= factors[e];
-        }
-        REPEAT(c, SCORE_TILES) {
-            REPEAT(e, ELEMENTS) {
-                float weight = weight_of(scores[c * ELEMENTS + e], top[r * LANE_ROWS + lane_row_of(e)]);
-                sum[r * LANE_ROWS + lane_row_of(e)] += weight;
-                put_operand(weights[r * WEIGHT_TILES + c / PARTS], c % PARTS, e, Operand(weight))
-            }
-            if (c % PARTS == PARTS - 1) close_operand(weights[r * WEIGHT_TILES + c / PARTS])
-        }
-        REPEAT(h, LANE_ROWS) moderate = moderate && abs(top[r * LANE_ROWS + h]) < LARGEST_QUICK_TOP;
-    }
-    return subgroupAll(moderate);
 }
 
 void multiply_values() {
     REPEAT(c, WEIGHT_TILES) REPEAT(d, COLUMN_TILES) {
         MatB values;
-        coopMatLoad(values, value_tile, c * K * VALUE_STRIDE + d * N / 8, VALUE_STRIDE, ROW_MAJOR);
+        coopMatLoad(values, tiles, VALUES_AT + c * K * VALUE_STRIDE + d * N / 8, VALUE_STRIDE, ROW_MAJOR);
         REPEAT(r, ROW_TILES) {
-            weighted[r * COLUMN_TILES + d] = coopMatMulAdd(weights[r * WEIGHT_TILES + c], values, weighted[r * COLUMN_TILES + d]);
+            uint at = r * COLUMN_TILES + d;
+            weighted[at] = coopMatMulAdd(weights[r * WEIGHT_TILES + c], values, weighted[at]);
         }
     }
 }
 
-// A padding mask is read a tile ahead, a key to a lane: most tiles it leaves alone or hides whole.
+// A padding mask is skimmed, a key to a lane: most tiles it leaves alone or hides whole.
 const bool SKIMS_MASK = HAS_MASK && MASK_IS_PER_KEY;
-const uint MASK_PASSES = CEIL_DIV(TILE_KEYS, SUBGROUP);
-float mask_terms[MASK_PASSES];
 
-void fetch_mask(int tile) {
-    uint start = p.mask_offset + item * extras.mask_strides.x;
-    REPEAT(i, MASK_PASSES) mask_terms[i] = mask_term(start, tile + int((i * SUBGROUP + gl_SubgroupInvocationID) % TILE_KEYS));
+// The least and the greatest of this lane's share of the tile's mask.
+vec2 skim_mask(int tile) {
+    vec2 range = vec2(0);
+    if (SKIMS_MASK) REPEAT(i, CEIL_DIV(TILE_KEYS, SUBGROUP)) {
+        int key_index = tile + int((i * SUBGROUP + gl_SubgroupInvocationID) % TILE_KEYS);
+        float term = mask_term(p.mask_offset + item * extras.mask_strides.x, key_index);
+        range = i == 0 ? vec2(term) : vec2(min(range.x, term), max(range.y, term));
+    }
+    return range;
 }
 
-void store_rows(uint r) {
-    uint starts[LANE_ROWS];
-    float factors[LANE_ROWS];
-    REPEAT(h, LANE_ROWS) {
-        Row row = row_at(row_index(r, h));
-        bool writer = row_index(r, h) < p.rows && first_column == 0 && lane_place() % N == 0;
-        starts[h] = result_start(row, split);
-        factors[h] = finish_row(row, starts[h], top[r * LANE_ROWS + h], row_wide_sum(sum[r * LANE_ROWS + h]), writer);
-    }
-    REPEAT(d, COLUMN_TILES) {
-        open_sums(weighted[r * COLUMN_TILES + d]);
-        REPEAT(e, ELEMENTS) if (!PAIRED || e % 2 == 0) {
-            uint h = lane_row_of(e), column = first_column + d * N + matrix_column(e);
-            vec2 pair = vec2(sum_at(weighted[r * COLUMN_TILES + d], e), sum_at(weighted[r * COLUMN_TILES + d], e + uint(PAIRED)));
-            pair = finished(pair, factors[h]);
-            if (row_index(r, h) >= p.rows || (VALUE_DIM % SLICE_COLUMNS != 0 && column >= VALUE_DIM)) continue;
-            if (PAIRED && RESULT_IN_PAIRS && !PARTIAL) result[(starts[h] + column) / 2] = pack_operands(pair);
-            else if (PAIRED) store_pair(starts[h], column, pair);
-            else STORE_ELEMENT(result, RESULT_FORMAT, starts[h] + column, pair.x)
+// The last tile from `tile` back that the padding mask does not hide whole, or else the first.
+int skip_hidden(int tile) {
+    if (SKIMS_MASK) while (tile > keys_begin && subgroupAll(skim_mask(tile).y < LOWEST)) tile -= STEP;
+    return tile;
+}
+
+// Both kinds of step take a tile whose K is published and whose V is fetched, and leave the next one so. An invocation
+// that objects to going on quickly names the tile in one of these, so they never need clearing.
+shared int unsettled_tile, capped_tile;
+#define OBJECT(reason, tile) atomicStore(reason, tile, gl_ScopeWorkgroup, 0, 0)
+
+// Returns whether the next tile may go quickly, as far as the tops and the mask are concerned.
+bool attend_carefully(int tile, float counted) {
+    int next = max(tile - STEP, keys_begin);
+    vec2 next_mask = skim_mask(next);
+    multiply_keys();
+    publish_values();
+    fetch_keys(next, false);
+    barrier();
+    weigh_carefully(tile, may_go_quickly(), counted);
+    multiply_values();
+    publish_keys();
+    fetch_values(next, false);
+    float largest_top = 0;
+    REPEAT(row, ROW_TILES * LANE_ROWS) largest_top = max(largest_top, abs(top[row]));
+    if (may_go_quickly() && !(largest_top < LARGEST_QUICK_TOP && next_mask == vec2(0))) OBJECT(unsettled_tile, tile);
+    barrier();
+    return may_go_quickly() && unsettled_tile != tile;
+}
+
+// Returns the same. If a weight was `capped`, the tile must be taken again, carefully, to add the rest.
+bool attend_quickly(int tile, out bool capped) {
+    int next = max(tile - STEP, keys_begin);
+    vec2 next_mask = skim_mask(next);
+    multiply_keys();
+    publish_values();
+    fetch_keys(next, true);
+    barrier();
+    weigh_quickly();
+    float total = tile_sum[0];
+    REPEAT(row, ROW_TILES * LANE_ROWS) if (row > 0) total += tile_sum[row];
+    multiply_values();
+    publish_keys();
+    fetch_values(next, true);
+    if (!(total < WEIGHT_CAP)) OBJECT(capped_tile, tile);  // also for NaN, or one row's would hide another's excess
+    if (SKIMS_MASK && next_mask != vec2(0)) OBJECT(unsettled_tile, tile);
+    barrier();
+    capped = capped_tile == tile;
+    REPEAT(row, ROW_TILES * LANE_ROWS) sum[row] += capped ? 0 : tile_sum[row];
+    return !capped && !(SKIMS_MASK && unsettled_tile == tile);
+}
+
+void attend() {
+    int tile = skip_hidden((keys_end - 1) / STEP * STEP);
+    if (gl_LocalInvocationID.x == 0) unsettled_tile = capped_tile = -1;
+    fetch_keys(tile, false);
+    fetch_values(tile, false);
+    load_queries();
+    publish_keys();
+    barrier();
+
+    // Between these, every key is within every row's reach.
+    int last_quick = keys_in_reach(row_at(first_row)).y - STEP;
+    int first_quick = max(keys_begin, keys_in_reach(row_at(first_row + BLOCK_ROWS - 1)).x);
+    bool capped = false;
+    [[dont_unroll]] do {
+        bool settled = attend_carefully(tile, capped ? WEIGHT_CAP : 0);
+        tile -= STEP;
+        capped = false;
+        if (settled && tile <= last_quick && tile >= first_quick) {
+            [[dont_unroll]] do {
+                settled = attend_quickly(tile, capped);
+                tile -= STEP;
+            } while (all(bvec2(settled, tile >= first_quick)));
         }
-    }
+        int published = tile;
+        tile = capped ? tile + STEP : skip_hidden(tile);
+        if (tile != published) {
+            fetch_keys(tile, false);
+            publish_keys();
+            fetch_values(tile, false);
+            barrier();
+        }
+    } while (tile >= keys_begin);
 }
 
 void main() {
     find_share();
-    REPEAT(i, ROW_TILES * COLUMN_TILES) weighted[i] = MatSum(0);
-    REPEAT(row, ROW_TILES * LANE_ROWS) {
-        top[row] = LOWEST;
-        sum[row] = 0;
-    }
-    if (keys_begin < keys_end) {
-        fetch_keys(keys_begin);
-        if (SKIMS_MASK) fetch_mask(keys_begin);
-        load_queries();
-        publish_keys();
-    }
-
-    bool tops_are_moderate = false;
-    [[dont_unroll]] for (int tile = keys_begin; tile < keys_end; tile += int(TILE_KEYS)) {
-        fetch_values(tile);
-        uint last_row = subgroup_row() + SUBGROUP_ROWS - 1;
-        bool reached = tile_is_reached(subgroup_row(), last_row, tile);
-        bool plain = !scores_are_adjusted() && tops_are_moderate && tile_is_inside(subgroup_row(), last_row, tile);
-        if (SKIMS_MASK) {
-            bool neutral = true, hidden = true;
-            REPEAT(i, MASK_PASSES) {
-                neutral = neutral && mask_terms[i] == 0;
-                hidden = hidden && mask_terms[i] < LOWEST;
-            }
-            plain = subgroupAll(neutral) && plain;
-            reached = !subgroupAll(hidden) && reached;
-            fetch_mask(tile + int(TILE_KEYS));
-        }
-        if (reached && !(plain && weigh_quickly())) tops_are_moderate = weigh_carefully(tile);
-        publish_values();
-        fetch_keys(tile + int(TILE_KEYS));
-        if (reached) multiply_values();
-        publish_keys();
-    }
+    find_lane();
+    begin_softmax();
+    if (keys_begin < keys_end) attend();
     REPEAT(r, ROW_TILES) store_rows(r);
 }

@@ -20,7 +20,7 @@ const uint PRODUCT_PITCH = LANES + 4;
 const uint PRODUCT_FLOATS = SCORES * PRODUCT_PITCH;
 const uint RESULT_FLOATS = TEAMS * SLICE_COLUMNS;
 // Each lane's part of each product; at the end, each team's part of one row's result.
-shared float parts[PRODUCT_FLOATS > RESULT_FLOATS ? PRODUCT_FLOATS : RESULT_FLOATS];
+shared float parts[LARGER(PRODUCT_FLOATS, RESULT_FLOATS)];
 shared float weights[SCORES];
 shared float scores[SCORES];
 shared float row_values[BLOCK_ROWS * 2];  // the shrinking factors; at the end, the tops and sums
@@ -41,20 +41,20 @@ void find_slots(int tile) { REPEAT(u, TEAM_KEYS) slots[u] = slot_of(tile + int(t
 
 void fetch_keys() {
     REPEAT(u, TEAM_KEYS) REPEAT(c, OWN_KEY_CHUNKS) {
-        keys[u * OWN_KEY_CHUNKS + c] = has_key_chunk(c) ? key_chunk(slots[u], c * LANES + lane()) : ZEROS;
+        keys[u * OWN_KEY_CHUNKS + c] = has_key_chunk(c) ? key_chunk(key_start(slots[u]), c * LANES + lane()) : ZEROS;
     }
 }
 
-// Columns past the end repeat the last chunk, and are not stored.
 void fetch_values() {
     REPEAT(u, TEAM_KEYS) REPEAT(c, OWN_VALUE_CHUNKS) {
-        values[u * OWN_VALUE_CHUNKS + c] = value_chunk(slots[u], min(first_column / 8 + c * LANES + lane(), VALUE_CHUNKS - 1));
+        uint index = value_index(c * LANES + lane());
+        values[u * OWN_VALUE_CHUNKS + c] = slots[u].bound ? value_chunk(value_start(slots[u]), index) : ZEROS;
     }
 }
 
 void load_queries() {
     REPEAT(r, BLOCK_ROWS) REPEAT(c, OWN_KEY_CHUNKS) {
-        Chunk chunk = has_key_chunk(c) ? query_chunk(query_start(row_at(first_row + r)), c * LANES + lane()) : ZEROS;
+        Chunk chunk = has_key_chunk(c) ? query_chunk(row_at(first_row + r), c * LANES + lane()) : ZEROS;
         REPEAT(upper, 2) queries[(r * OWN_KEY_CHUNKS + c) * 2 + upper] = quad_in(QUERY_FORMAT, chunk, upper);
     }
 }
@@ -93,9 +93,13 @@ void raise_tops() {
 void weigh(RowRules rules, int tile) {
     barrier();
     EACH_OWN_SCORE(i) {
-        float product = 0;
-        REPEAT(other, LANES) product += parts[own_score(i) * PRODUCT_PITCH + other];
-        float score = score_of(product, rules, tile + int(own_score(i) / BLOCK_ROWS));
+        vec4 product = vec4(0);
+        REPEAT(quad, LANES / 4) {
+            uint at = own_score(i) * PRODUCT_PITCH + quad * 4;
+            vec4 four = vec4(parts[at], parts[at + 1], parts[at + 2], parts[at + 3]);
+            product = quad == 0 ? four : product + four;
+        }
+        float score = score_of((product.x + product.y) + (product.z + product.w), rules, tile + int(own_score(i) / BLOCK_ROWS));
         scores[own_score(i)] = score;
         weights[own_score(i)] = weight_of(score, top);
         if (score - top > LARGEST_GAP) atomicMax(outgrown_tile, tile);
@@ -137,7 +141,8 @@ void store_rows() {
                 weighted[(r * OWN_VALUE_CHUNKS + c) * 2 + e / 4][e % 4];
         }
         barrier();
-        for (uint column = gl_LocalInvocationID.x * 2; column < SLICE_COLUMNS; column += THREADS * 2) {
+        REPEAT(i, CEIL_DIV(SLICE_COLUMNS / 2, THREADS)) if (own_score(i) < SLICE_COLUMNS / 2) {
+            uint column = own_score(i) * 2;
             vec2 pair = vec2(0);
             REPEAT(team, TEAMS) pair += vec2(parts[team * SLICE_COLUMNS + column], parts[team * SLICE_COLUMNS + column + 1]);
             if (first_row + r < p.rows) {
@@ -159,15 +164,16 @@ void main() {
         fetch_keys();
         fetch_values();
         load_queries();
+        multiply_keys();
     }
     RowRules rules = rules_of(row_at(first_row + gl_LocalInvocationID.x % BLOCK_ROWS));
     [[dont_unroll]] for (int tile = keys_begin; tile < keys_end; tile += int(TILE_KEYS)) {
         find_slots(tile + int(TILE_KEYS));
-        multiply_keys();
         fetch_keys();
         weigh(rules, tile);
         multiply_values();
         fetch_values();
+        multiply_keys();  // the next tile's: here it needs fewer registers than at the top
     }
     store_rows();
 }

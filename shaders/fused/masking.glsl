@@ -59,11 +59,7 @@ float score_of(float product, RowRules rules, int key_index) {
     return hidden ? HIDDEN : score;
 }
 
-// Whether some, and whether all, of the tile's keys are within reach of the rows `first` to `last`.
-bool tile_is_reached(uint first, uint last, int tile) {
-    return first < p.rows && tile < keys_in_reach(row_at(last)).y && tile + int(TILE_KEYS) > keys_in_reach(row_at(first)).x;
-}
-
+// Whether all the tile's keys are within reach of the rows `first` to `last`.
 bool tile_is_inside(uint first, uint last, int tile) {
     return tile + int(TILE_KEYS) <= keys_in_reach(row_at(first)).y && tile >= keys_in_reach(row_at(last)).x;
 }

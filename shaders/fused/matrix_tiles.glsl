@@ -1,16 +1,22 @@
-// Brings tiles of K and V to shared memory as matrix operands. Fetching and publishing are apart, so that the
+// Brings Q, K and V to shared memory as matrix operands. Fetching and publishing K and V are apart, so that the
 // loads are in flight while a product runs.
 
-layout(constant_id = 35) const uint LOADERS_PER_ROW = 8;
+layout(constant_id = 36) const uint LOADERS_PER_ROW = 8;
+layout(constant_id = 37) const uint STAGED_TILES = 4;  // of Q's depth, on their way to registers at one time
+layout(constant_id = 38) const uint STAGED_SUMS = 4;   // matrices of a subgroup's result, on their way out
 
 const uint DEPTH_TILES = CEIL_DIV(HEAD_DIM, K);
 const uint KEY_VECTORS = DEPTH_TILES * K / 8;  // 16 bytes each, padded with zeros to whole matrices
 const uint VALUE_VECTORS = SLICE_COLUMNS / 8;
-// An odd stride avoids bank conflicts.
+
+// One array holds K and V; before and after the loop it stages Q and the result. Odd strides avoid bank conflicts.
 const uint KEY_STRIDE = KEY_VECTORS | 1;
 const uint VALUE_STRIDE = VALUE_VECTORS | 1;
-shared uvec4 key_tile[TILE_KEYS * KEY_STRIDE];
-shared uvec4 value_tile[TILE_KEYS * VALUE_STRIDE];
+const uint STAGED_STRIDE = (STAGED_TILES * K / 8) | 1;
+const uint RESULT_STRIDE = STAGED_SUMS * N / 4 + 2;
+const uint VALUES_AT = TILE_KEYS * KEY_STRIDE;
+const uint LOOP_VECTORS = VALUES_AT + TILE_KEYS * VALUE_STRIDE;
+shared uvec4 tiles[LARGER(LOOP_VECTORS, LARGER(BLOCK_ROWS * STAGED_STRIDE, SUBGROUPS * M * RESULT_STRIDE))];
 
 const uint ROWS_AT_ONCE = THREADS / LOADERS_PER_ROW;
 const uint ROW_PASSES = CEIL_DIV(TILE_KEYS, ROWS_AT_ONCE);
@@ -21,47 +27,59 @@ Chunk fetched_keys[ROW_PASSES * KEY_PASSES], fetched_values[ROW_PASSES * VALUE_P
 uint loader_row(uint pass) { return pass * ROWS_AT_ONCE + gl_LocalInvocationID.x / LOADERS_PER_ROW; }
 uint loader_vector(uint pass) { return pass * LOADERS_PER_ROW + gl_LocalInvocationID.x % LOADERS_PER_ROW; }
 
+// Written as the invocation's place plus a constant, so that one register serves all passes.
+uint loader_place(uint i, uint j, uint stride) {
+    return (loader_row(0) * stride + loader_vector(0)) + (i * ROWS_AT_ONCE * stride + j * LOADERS_PER_ROW);
+}
+
 // The first tests are constant, and spare whole passes the second.
 #define EACH_LOADER_ROW(i) REPEAT(i, ROW_PASSES) if ((i + 1) * ROWS_AT_ONCE <= TILE_KEYS || loader_row(i) < TILE_KEYS)
 bool loads_below(uint pass, uint count) { return (pass + 1) * LOADERS_PER_ROW <= count || loader_vector(pass) < count; }
 
-uvec4 operands_in(Chunk chunk) {
-    if (KV_FORMAT == OPERAND_FORMAT) return chunk.low;
-    vec4 low = quad_in(KV_FORMAT, chunk, 0), high = quad_in(KV_FORMAT, chunk, 1);
-    return uvec4(pack_operands(low.xy), pack_operands(low.zw), pack_operands(high.xy), pack_operands(high.zw));
-}
-
-void fetch_keys(int tile) {
+// A `whole` tile has no key past the end, so most of its addresses are common to all invocations.
+void fetch_keys(int tile, bool whole) {
     EACH_LOADER_ROW(i) {
         Slot slot = slot_of(tile + int(loader_row(i)));
+        uint start = key_start(slot);
+        if (whole && PAGE_SIZE == 0) start = key_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.key_row / KV_UNIT);
         REPEAT(j, KEY_PASSES) {
-            fetched_keys[i * KEY_PASSES + j] = loads_below(j, KEY_CHUNKS) ? key_chunk(slot, loader_vector(j)) : ZEROS;
+            fetched_keys[i * KEY_PASSES + j] = loads_below(j, KEY_CHUNKS) ? key_chunk(start, loader_vector(j)) : ZEROS;
         }
     }
 }
 
-void fetch_values(int tile) {
+void fetch_values(int tile, bool whole) {
     EACH_LOADER_ROW(i) {
         Slot slot = slot_of(tile + int(loader_row(i)));
-        // Columns past the end repeat the last chunk, and are not stored.
+        uint start = value_start(slot);
+        if (whole && PAGE_SIZE == 0) start = value_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.value_row / KV_UNIT);
         REPEAT(j, VALUE_PASSES) if (loads_below(j, VALUE_VECTORS)) {
-            uint index = first_column / 8 + loader_vector(j);
-            fetched_values[i * VALUE_PASSES + j] =
-                value_chunk(slot, VALUE_CHUNKS % VALUE_VECTORS == 0 ? index : min(index, VALUE_CHUNKS - 1));
+            fetched_values[i * VALUE_PASSES + j] = slot.bound ? value_chunk(start, value_index(loader_vector(j))) : ZEROS;
         }
     }
 }
 
 void publish_keys() {
     EACH_LOADER_ROW(i) REPEAT(j, KEY_PASSES) if (loads_below(j, KEY_VECTORS)) {
-        key_tile[loader_row(i) * KEY_STRIDE + loader_vector(j)] = operands_in(fetched_keys[i * KEY_PASSES + j]);
+        tiles[loader_place(i, j, KEY_STRIDE)] = operands_in(fetched_keys[i * KEY_PASSES + j]);
     }
-    barrier();
 }
 
 void publish_values() {
     EACH_LOADER_ROW(i) REPEAT(j, VALUE_PASSES) if (loads_below(j, VALUE_VECTORS)) {
-        value_tile[loader_row(i) * VALUE_STRIDE + loader_vector(j)] = operands_in(fetched_values[i * VALUE_PASSES + j]);
+        tiles[VALUES_AT + loader_place(i, j, VALUE_STRIDE)] = operands_in(fetched_values[i * VALUE_PASSES + j]);
     }
-    barrier();
+}
+
+// Copies STAGED_TILES of the depth of the block's queries, from tile `first` on.
+void stage_queries(uint first) {
+    const uint width = STAGED_TILES * K / 8;
+    REPEAT(pass, CEIL_DIV(BLOCK_ROWS * width, THREADS)) {
+        uint place = pass * THREADS + gl_LocalInvocationID.x;
+        uint index = first * K / 8 + place % width;
+        uvec4 operands = query_chunk(row_at(first_row + place / width), min(index, KEY_CHUNKS - 1)).low;
+        if ((pass + 1) * THREADS <= BLOCK_ROWS * width || place < BLOCK_ROWS * width) {
+            tiles[place / width * STAGED_STRIDE + place % width] = index < KEY_CHUNKS ? operands : uvec4(0);
+        }
+    }
 }

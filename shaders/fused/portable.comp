@@ -26,7 +26,7 @@ const uint KEY_PITCH = TILE_KEYS + 2;
 const uint STAGED_KEYS = STEP_DEPTH / 4 * QUERY_PITCH;
 const uint STAGED_PRODUCT = STAGED_KEYS + STEP_DEPTH / 4 * KEY_PITCH;
 const uint STAGED_VALUES = STEP_KEYS * SLICE_COLUMNS / 4;
-shared vec4 stage[STAGED_PRODUCT > STAGED_VALUES ? STAGED_PRODUCT : STAGED_VALUES];
+shared vec4 stage[LARGER(STAGED_PRODUCT, STAGED_VALUES)];
 // [row quad][key]. Before the weights are known, it passes each invocation's maxima along its row.
 const uint WEIGHT_PITCH = TILE_KEYS + 1;
 shared vec4 weights[BLOCK_ROWS / 4 * WEIGHT_PITCH];
@@ -50,13 +50,13 @@ uint load_index(uint i) { return i * THREADS + gl_LocalInvocationID.x; }
 void fetch_depth_step(int tile, uint step) {
     EACH_LOAD(i, QUERY_LOADS, BLOCK_ROWS * STEP_CHUNKS) {
         uint index = step * STEP_CHUNKS + load_index(i) % STEP_CHUNKS;
-        uint start = query_start(row_at(first_row + load_index(i) / STEP_CHUNKS));
-        fetched_queries[i] = KEY_CHUNKS % STEP_CHUNKS == 0 || index < KEY_CHUNKS ? query_chunk(start, index) : ZEROS;
+        Row row = row_at(first_row + load_index(i) / STEP_CHUNKS);
+        fetched_queries[i] = KEY_CHUNKS % STEP_CHUNKS == 0 || index < KEY_CHUNKS ? query_chunk(row, index) : ZEROS;
     }
     EACH_LOAD(i, KEY_LOADS, TILE_KEYS * STEP_CHUNKS) {
         uint index = step * STEP_CHUNKS + load_index(i) % STEP_CHUNKS;
-        Slot slot = slot_of(tile + int(load_index(i) / STEP_CHUNKS));
-        fetched_keys[i] = KEY_CHUNKS % STEP_CHUNKS == 0 || index < KEY_CHUNKS ? key_chunk(slot, index) : ZEROS;
+        uint start = key_start(slot_of(tile + int(load_index(i) / STEP_CHUNKS)));
+        fetched_keys[i] = KEY_CHUNKS % STEP_CHUNKS == 0 || index < KEY_CHUNKS ? key_chunk(start, index) : ZEROS;
     }
 }
 
@@ -84,11 +84,11 @@ void multiply_depth_step() {
     }
 }
 
-// Columns past the end repeat the last chunk, and are not stored.
 void fetch_key_step(int first_key) {
     EACH_LOAD(i, VALUE_LOADS, STEP_KEYS * SLICE_CHUNKS) {
-        uint index = min(first_column / 8 + load_index(i) % SLICE_CHUNKS, VALUE_CHUNKS - 1);
-        fetched_values[i] = value_chunk(slot_of(first_key + int(load_index(i) / SLICE_CHUNKS)), index);
+        uint index = value_index(load_index(i) % SLICE_CHUNKS);
+        Slot slot = slot_of(first_key + int(load_index(i) / SLICE_CHUNKS));
+        fetched_values[i] = slot.bound ? value_chunk(value_start(slot), index) : ZEROS;
     }
 }
 

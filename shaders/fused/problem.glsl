@@ -5,6 +5,9 @@
 // Grid: (blocks × splits × slices, KV heads, items).
 #include "common.glsl"
 
+// A macro, so that it also works in the sizes of arrays.
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+
 // Strides count elements. Large calls are cut up by the host, so the arrays may be parts of the caller's.
 layout(push_constant) uniform Problem {
     uint query_offset, query_batch, query_head, query_row;

@@ -12,13 +12,21 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
 #define Operand bfloat16_t
 #define OPERAND_FORMAT FORMAT_BF16
-#define operand_in(word, upper) uintBitsToBFloat16EXT(unpackUint2x16(word)[upper])
-#define pack_operands(pair) packUint2x16(bfloat16BitsToUintEXT(bf16vec2(pair)))
+// Drivers may truncate when they convert to bf16, which doubles the error. to_operand is for finite values.
+#define to_operand(x) uintBitsToBFloat16EXT(uint16_t((floatBitsToUint(x) + 0x8000u) >> 16))
+#define OperandPair bf16vec2
+#define operands_of(word) uintBitsToBFloat16EXT(unpackUint2x16(word))
+#define capped_operands(pair, cap) \
+    uintBitsToBFloat16EXT(u16vec2(min(floatBitsToUint(pair) + 0x8000u, floatBitsToUint(cap)) >> 16))
+#define pack_operands(pair) pack_pair(FORMAT_BF16, pair)
 #else
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #define Operand float16_t
 #define OPERAND_FORMAT FORMAT_FP16
-#define operand_in(word, upper) unpackFloat2x16(word)[upper]
+#define to_operand(x) float16_t(x)
+#define OperandPair f16vec2
+#define operands_of(word) unpackFloat2x16(word)
+#define capped_operands(pair, cap) min(f16vec2(pair), f16vec2(cap))
 #define pack_operands(pair) packFloat2x16(f16vec2(pair))
 #endif
 

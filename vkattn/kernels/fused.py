@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn.compiler.module import Scalar
-from vkattn.dtypes import FORMATS, INT32, NO_FORMAT
+from vkattn.dtypes import FORMATS, INT32, NO_FORMAT, Q8_0
 from vkattn.integers import ceil_div, round_up
+from vkattn.kernels.attention_call import AttentionCall
 from vkattn.kernels.launch import launch, row_strides, specialize
-from vkattn.ops.attention_call import AttentionCall
 from vkattn.runtime.device import Device
 from vkattn.tensor import Tensor
 
@@ -111,7 +111,7 @@ def attend(
         "QUERY_FORMAT": FORMATS[q.dtype],
         "KV_FORMAT": FORMATS[k.dtype],
         "QUERY_IN_CHUNKS": _is_multiple(q, head_dim, 8),
-        "KV_IN_CHUNKS": _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
+        "KV_IN_CHUNKS": k.dtype == Q8_0 or _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
         "POSITIONS": 2 if per_item else 1 if from_lengths else 0,
         "HAS_LENGTHS": call.kv_lens is not None,
         "HAS_LEFT_BOUND": left is not None,
@@ -123,6 +123,8 @@ def attend(
         "PAGE_SIZE": k.shape[2] if call.block_table else 0,
         "PART_OF_POOL": call.block_table is not None and piece.pages < call.k.shape[0],
     }
+    if "STAGED_SUMS" in tiles:
+        constants["RESULT_IN_CHUNKS"] = _is_multiple(result, value_dim, 8)
     push |= row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
     push |= {
         "first_item": call.first_item,

@@ -10,8 +10,8 @@ import numpy as np
 from vkattn.arrays import Array, ArrayLike, as_array, resident, unexpanded, upload
 from vkattn.dtypes import BOOL, FLOAT32, FLOAT64, HOST_FLOATS, INT32
 from vkattn.errors import InvalidArgumentError, UnsupportedError
+from vkattn.kernels.attention_call import AttentionCall
 from vkattn.kernels.copy import dense
-from vkattn.ops.attention_call import AttentionCall
 from vkattn.tensor import Shape, Tensor
 
 MOST_TOKENS = 2**28  # positions and their differences then fit 32-bit integers

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from vkattn.integers import round_up, spans
+from vkattn.kernels.attention_call import AttentionCall
 from vkattn.kernels.copy import copy
 from vkattn.kernels.cross.stacks import Form, Stack
 from vkattn.kernels.cross.steps import launch_qk, launch_qkv, launch_softmax
 from vkattn.kernels.staged.scratch import Scratch
-from vkattn.ops.attention_call import AttentionCall
 from vkattn.ops.staged_support import dense_mask, mask_planes, needs_mask, refuse_options
 from vkattn.planning.cross import CrossPiece, CrossProblem, Packs, ncnn_packs, plan_cross
 from vkattn.tensor import Tensor

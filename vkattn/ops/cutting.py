@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from vkattn.integers import halves
-from vkattn.ops.attention_call import AttentionCall
+from vkattn.kernels.attention_call import AttentionCall
 from vkattn.tensor import Tensor, span_of
 
 ITEMS, HEADS, QUERIES = 0, 1, 2

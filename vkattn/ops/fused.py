@@ -3,8 +3,8 @@
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div
 from vkattn.kernels import fused
+from vkattn.kernels.attention_call import AttentionCall
 from vkattn.kernels.fused import KeyPiece
-from vkattn.ops.attention_call import AttentionCall
 from vkattn.ops.cutting import HEADS, ITEMS, QUERIES, axis_too_wide, cut
 from vkattn.planning.splits import key_splits, keys_per_dispatch, loops_of, merge_shape
 from vkattn.planning.tiling import Tiling

@@ -8,11 +8,10 @@ from vkattn import reference
 from vkattn.arrays import upload
 from vkattn.dtypes import FLOAT16, DType
 from vkattn.errors import UnsupportedError
-from vkattn.ops import fused, matrix_order, self_test, tuning
-from vkattn.ops.attention_call import AttentionCall
-from vkattn.planning import coopmat, portable
+from vkattn.kernels.attention_call import AttentionCall
+from vkattn.ops import cross, fused, matrix_order, self_test, staged, tuning
 from vkattn.planning.matrices import matrix_shape
-from vkattn.planning.routes import auto_routes, has_matrices_for
+from vkattn.planning.routes import auto_routes, fitting_tilings, has_matrices_for
 from vkattn.planning.tiling import Heads, Tiling, row_class
 from vkattn.runtime.device import Device
 from vkattn.tensor import Tensor
@@ -24,12 +23,8 @@ def run(call: AttentionCall, kernel: str) -> None:
     if call.keys == 0:  # the ported kernels have no such case
         fused.attend(call, _choose(call, "portable"))
     elif kernel == "staged":
-        from vkattn.ops import staged
-
         staged.attend(call)
     elif kernel in ("cross", "cross_image"):
-        from vkattn.ops import cross
-
         cross.attend(call, kernel == "cross_image")
     else:
         fused.attend(call, _choose(call, kernel))
@@ -37,19 +32,12 @@ def run(call: AttentionCall, kernel: str) -> None:
 
 def candidates(q: Tensor, k: Tensor, v: Tensor) -> tuple[str, list[tuning.Choice]]:
     """The tuning key of `attention(q, k, v)`, and the tiles that it could use, the default first."""
-    route, heads = _route(q.device, "auto", q, k, v.shape[3])
+    route, heads, _ = _route(q.device, "auto", q, k, v.shape[3])
     return _tuning_key(route, heads), [tiling.constants for tiling in _tilings(q.device, route, heads)]
 
 
 def _choose(call: AttentionCall, kernel: str) -> Tiling:
-    device = call.device
-    route, heads = _route(device, kernel, call.q, call.k, call.out.shape[3])
-    plans = tuning.plans(device)
-    if (route, heads) not in plans:
-        tilings, tuned = _tilings(device, route, heads), tuning.lookup(device, _tuning_key(route, heads))
-        plans[route, heads] = next((tiling for tiling in tilings if tiling.constants == tuned), tilings[0])
-    tiling: Tiling = plans[route, heads]
-    return tiling
+    return _route(call.device, kernel, call.q, call.k, call.out.shape[3])[2]
 
 
 def _tuning_key(route: str, heads: Heads) -> str:
@@ -57,48 +45,57 @@ def _tuning_key(route: str, heads: Heads) -> str:
     return f"attention {route}: {heads.q_dtype.name} on {heads.kv_dtype.name}, {sizes}"
 
 
-def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) -> tuple[str, Heads]:
+def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) -> tuple[str, Heads, Tiling]:
     group, queries = q.shape[1] // k.shape[1], q.shape[2]
     routes = auto_routes(device.capabilities, queries, group, q.dtype, k.dtype) if kernel == "auto" else [kernel]
+    plans = tuning.plans(device)
     for route in routes:
         heads = Heads(q.shape[3], value_dim, q.dtype, k.dtype, row_class(route, queries * group))
-        obstacle = device.memo(("obstacle", route, heads), lambda: _obstacle(device, route, heads))  # noqa: B023
-        if obstacle is None:
-            return route, heads
-    raise UnsupportedError(f'kernel="{route}" cannot run on {device.name}: {obstacle}')
+        if (route, heads) not in plans:
+            plans[route, heads] = _plan(device, route, heads)
+        if isinstance(plans[route, heads], Tiling):
+            return route, heads, plans[route, heads]
+    raise UnsupportedError(f'kernel="{route}" cannot run on {device.name}: {plans[route, heads]}')
 
 
-def _obstacle(device: Device, route: str, heads: Heads) -> str | None:
+def _plan(device: Device, route: str, heads: Heads) -> Tiling | str:
+    """The tiles to use, or why the route cannot run."""
     if route == "coopmat" and not has_matrices_for(device.capabilities, heads.q_dtype, heads.kv_dtype):
         keys = "" if heads.kv_dtype == heads.q_dtype else f" with {heads.kv_dtype.name} keys"
         return f'its {device.backend} back end has no cooperative matrices for {heads.q_dtype.name}{keys}; use "auto"'
-    if not _tilings(device, route, heads):
+    tilings, tuned = _tilings(device, route, heads), tuning.lookup(device, _tuning_key(route, heads))
+    if not tilings:
         return f"no tile for a head size of {heads.head_dim} fits its shared memory and workgroup size"
-    if route == "portable":
-        return None
-    dtype = heads.q_dtype if route == "coopmat" else FLOAT16
-    sample = Heads(32, 32, dtype, dtype, row_class(route, 256 if route == "coopmat" else 4))
-    tiling = _tilings(device, route, sample)[0]
-    family = tiling.shader + ("" if tiling.own_constants.get("IN_REGISTERS", True) else " (any element order)")
-    if not self_test.passes(device, family, lambda: _gives_known_values(device, tiling, dtype)):
-        return 'it failed its self-test with this driver; use "auto"'
-    return None
+    for tiling in sorted(tilings, key=lambda tiling: tiling.constants != tuned):
+        if route == "portable" or _is_trusted(device, route, heads, tiling):
+            return tiling
+    return 'it failed its self-test with this driver; use "auto"'
 
 
 def _tilings(device: Device, route: str, heads: Heads) -> list[Tiling]:
     capabilities = device.capabilities
     shape = matrix_shape(capabilities, heads.q_dtype.name)
-    if route == "coopmat" and shape is not None:
-        offered = coopmat.tilings(capabilities, heads, shape, matrix_order.probe(device, shape))
-    else:
-        offered = (portable.decode_tilings if route == "decode" else portable.portable_tilings)(capabilities, heads)
-    return list(itertools.islice((tiling for tiling in offered if tiling.fits(capabilities, heads)), _MOST_CANDIDATES))
+    matrices = None
+    if route != "portable" and shape is not None and has_matrices_for(capabilities, heads.q_dtype, heads.kv_dtype):
+        matrices = shape, matrix_order.probe(device, shape)
+    return list(itertools.islice(fitting_tilings(capabilities, route, heads, matrices), _MOST_CANDIDATES))
+
+
+def _is_trusted(device: Device, route: str, heads: Heads, tiling: Tiling) -> bool:
+    def check() -> bool:
+        dtype = heads.q_dtype if "M" in tiling.own_constants else FLOAT16
+        sample = Heads(32, 32, dtype, dtype, row_class(route, 256 if route == "coopmat" else 4))
+        alike = next(other for other in _tilings(device, route, sample) if other.shader == tiling.shader)
+        return _gives_known_values(device, alike, dtype)
+
+    family = tiling.shader + ("" if tiling.own_constants.get("IN_REGISTERS", True) else " (any element order)")
+    return self_test.passes(device, family, check)
 
 
 def _gives_known_values(device: Device, tiling: Tiling, dtype: DType) -> bool:
     """A causal call with ragged edges and several tiles of keys, where a misplaced element shows."""
     random = np.random.default_rng(0)
-    keys = min(3 * tiling.keys + 5, 255)
+    keys = 3 * tiling.keys + 5
     shapes = ((1, 2, tiling.rows // 2 + 1, 32), (1, 1, keys, 32), (1, 1, keys, 32))
     q, k, v = (random.standard_normal(shape).astype(dtype) for shape in shapes)
     out = upload(np.full(q.shape, np.nan, dtype), device, "out")

@@ -4,12 +4,12 @@ import itertools
 import math
 from dataclasses import replace
 
+from vkattn.kernels.attention_call import AttentionCall
 from vkattn.kernels.staged.budget import Sizes
 from vkattn.kernels.staged.moves import clear_values
 from vkattn.kernels.staged.products import Scoring
 from vkattn.kernels.staged.scratch import Scratch
 from vkattn.kernels.staged.stages import Job, run_pipeline
-from vkattn.ops.attention_call import AttentionCall
 from vkattn.ops.staged_support import dense_mask, mask_planes, needs_mask, refuse_options
 from vkattn.planning.staged import plan_staged
 from vkattn.tensor import Tensor

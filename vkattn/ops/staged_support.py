@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from vkattn.dtypes import FLOAT32, FORMATS, Q8_0
 from vkattn.errors import UnsupportedError
+from vkattn.kernels.attention_call import AttentionCall
 from vkattn.kernels.staged.grid import run
 from vkattn.kernels.staged.scratch import Scratch
-from vkattn.ops.attention_call import AttentionCall
 from vkattn.tensor import Tensor
 
 # An absent array's format, and an unbounded side of the window.

@@ -1,19 +1,30 @@
-"""Tiles for the `coopmat` kernel."""
+"""Tiles for the kernels on the matrix units: `coopmat`, and one form of `decode`."""
 
 from collections.abc import Iterator, Sequence
 
-from vkattn.dtypes import FLOAT16
+from vkattn.dtypes import FLOAT16, Q8_0
 from vkattn.integers import ceil_div, round_up
 from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_subgroup_size, required_subgroup_size
 from vkattn.planning.tiling import Heads, Tiling
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
-_REGISTERS = 216  # a lane's share for tiles: 255, less addresses and operands in flight
+# A lane's share of its 255 registers for tiles. Two row tiles halve the reads of shared memory, but lose by far once
+# they spill, so they get less.
+_REGISTERS = {1: 240, 2: 186}
+_MOST_DECODE_DIM = 128  # beyond it, a step's K and V no longer fit in registers
 
 
 def works_in_registers(shape: MatrixShape, order: MatrixOrder) -> bool:
     """Whether a lane's sums are the same elements as its operands, so that scores become weights in place."""
-    return shape.n == shape.k and order.sums is not None and order.sums == order.a
+    if shape.n != shape.k or order.sums is None or order.sums != order.a:
+        return False
+    row_bits = _row_bits(shape, order.sums)
+    return not row_bits or row_bits[-1] - row_bits[0] == len(row_bits) - 1
+
+
+def _row_bits(shape: MatrixShape, lanes: BitOrder) -> list[int]:
+    """The bits of an element's index that choose its row."""
+    return [index for index, bit in enumerate(lanes.element_bits) if 2**bit >= shape.n]
 
 
 def _own_order(shape: MatrixShape, subgroup: int) -> BitOrder:
@@ -27,6 +38,32 @@ def _nibbles(bits: Sequence[int]) -> int:
     return sum(bit << 4 * index for index, bit in enumerate(bits))
 
 
+def _lane_constants(shape: MatrixShape, order: MatrixOrder, subgroup: int) -> dict[str, int]:
+    """Those of shaders/fused/matrix_lanes.glsl."""
+    in_registers = works_in_registers(shape, order)
+    lanes = order.sums if in_registers and order.sums else _own_order(shape, subgroup)
+    return {
+        "M": shape.m,
+        "N": shape.n,
+        "K": shape.k,
+        "SUBGROUP": subgroup,
+        "IN_REGISTERS": in_registers,
+        "LANE_BITS": _nibbles(lanes.lane_bits),
+        "ELEMENT_BITS": _nibbles(lanes.element_bits),
+        "LANE_ROWS": 2 ** len(_row_bits(shape, lanes)),
+        "ROW_SHIFT": min(_row_bits(shape, lanes), default=0),
+    }
+
+
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal batches of at most `most` that cover `count`."""
+    return ceil_div(count, ceil_div(count, max(most, 1)))
+
+
+def _precision(heads: Heads) -> str:
+    return "fp16" if heads.q_dtype == FLOAT16 else "bf16"
+
+
 def tiling(
     capabilities: Capabilities,
     heads: Heads,
@@ -36,38 +73,33 @@ def tiling(
     row_tiles: int,
     keys: int,
     columns: int,
-    parked: int = 0,
 ) -> Tiling:
     subgroup = matrix_subgroup_size(capabilities)
-    in_registers = works_in_registers(shape, order)
-    lanes = order.sums if in_registers and order.sums else _own_order(shape, subgroup)
-    threads = subgroups * subgroup
-    vectors = round_up(heads.head_dim, shape.k) // 8
-    # Wide reads, but few idle loaders.
-    loaders = min(
-        (count for count in (16, 8, 4, 2) if count <= threads),
-        key=lambda count: ceil_div(keys * count, threads) * (ceil_div(vectors, count) + ceil_div(columns // 8, count)),
-    )
+    threads, rows = subgroups * subgroup, subgroups * row_tiles * shape.m
+    depth_tiles = ceil_div(heads.head_dim, shape.k)
+    # Q and the result are staged in this much shared memory: it leaves room for padding, the exchanges and
+    # a second workgroup.
+    quarters = 3 if works_in_registers(shape, order) else 1
+    spare = min(capabilities.limits.shared_bytes * quarters // 4, 160 * threads)
+
+    def passes(loaders: int) -> int:
+        row_passes = ceil_div(keys * loaders, threads)
+        return row_passes * (ceil_div(depth_tiles * shape.k // 8, loaders) + ceil_div(columns // 8, loaders))
+
     return Tiling(
-        shader="coopmat.fp16" if heads.q_dtype == FLOAT16 else "coopmat.bf16",
+        shader=f"coopmat.{_precision(heads)}",
         threads=threads,
-        rows=subgroups * row_tiles * shape.m,
+        rows=rows,
         keys=keys,
         columns=columns,
         own_constants={
-            "M": shape.m,
-            "N": shape.n,
-            "K": shape.k,
-            "SUBGROUP": subgroup,
-            "IN_REGISTERS": in_registers,
-            "LANE_BITS": _nibbles(lanes.lane_bits),
-            "ELEMENT_BITS": _nibbles(lanes.element_bits),
-            "LANE_ROWS": 2 ** sum(2**bit >= shape.n for bit in lanes.element_bits),
-            "LOADERS_PER_ROW": loaders,
-            "PARKED_TILES": parked,
+            **_lane_constants(shape, order, subgroup),
+            "LOADERS_PER_ROW": min((count for count in (16, 8, 4, 2) if count <= threads), key=passes),
+            "STAGED_TILES": _even_share(depth_tiles, spare // (rows * shape.k * 2)),
+            "STAGED_SUMS": _even_share(columns // shape.n, spare // (subgroups * shape.m * shape.n * 4)),
+            "QUICK": capabilities.type != "software" or heads.head_dim <= 32,  # it doubles the time to compile
         },
-        # A driver may emulate each load or product with a loop over the subgroup.
-        loops_per_tile=8 * subgroup,
+        loops_per_tile=8 * subgroup,  # a driver may emulate a load or a product with a loop over the subgroup
         resident=max(1, 256 // threads),
         subgroup_size=required_subgroup_size(capabilities),
     )
@@ -77,30 +109,73 @@ def tilings(capabilities: Capabilities, heads: Heads, shape: MatrixShape, order:
     """Best first. They may not all fit the device."""
     subgroup = matrix_subgroup_size(capabilities)
     depth = round_up(heads.head_dim, shape.k)
-    unit = max(shape.n, shape.k)
+    in_registers = works_in_registers(shape, order)
 
     def slice_of(most: int) -> int:
-        return round_up(ceil_div(heads.value_dim, ceil_div(heads.value_dim, most)), shape.n)
+        return round_up(_even_share(heads.value_dim, most), shape.n)
 
-    if capabilities.type == "software":  # compile time grows with the unrolled code
-        for subgroups in (2, 1):
-            for keys in (2 * unit, unit):
-                if keys == unit or depth <= 32:
-                    yield tiling(capabilities, heads, shape, order, subgroups, 1, keys, slice_of(64))
+    if capabilities.type == "software":
+        # Compile time grows with the unrolled code. And lavapipe takes a subgroup's barrier for the workgroup's.
+        keys = shape.k * (2 if depth <= 16 else 1)
+        yield tiling(capabilities, heads, shape, order, 2 if in_registers else 1, 1, keys, slice_of(32))
         return
 
-    def registers(threads: int, row_tiles: int, keys: int, columns: int, parked: int) -> float:
-        per_row = (depth - parked * shape.k) / 2 + columns + keys
-        return per_row * row_tiles * shape.m / subgroup + keys * max(depth, columns) / 2 / threads
+    def registers(subgroups: int, row_tiles: int, keys: int, columns: int) -> float:
+        per_row = depth / 2 + columns + keys
+        return (per_row * row_tiles * shape.m + keys * max(depth, columns) / 2 / subgroups) / subgroup
 
-    few = heads.rows <= 32
-    layouts = ((2, 1), (4, 1), (1, 1)) if few else ((4, 2), (8, 1), (4, 1), (2, 1), (1, 1))
-    for budget in (_REGISTERS, float("inf")):  # the largest heads spill, whatever the tile
-        for columns in dict.fromkeys(slice_of(most) for most in (256, 128, 64)):
-            for subgroups, row_tiles in layouts:
-                for keys in (64, 32, 16) if budget == _REGISTERS else (16,):
-                    keys = round_up(keys, unit)
-                    for parked in range(depth // shape.k + 1 if budget == _REGISTERS else 1):
-                        if registers(subgroups * subgroup, row_tiles, keys, columns, parked) <= budget:
-                            yield tiling(capabilities, heads, shape, order, subgroups, row_tiles, keys, columns, parked)
-                            break
+    layouts = [(2, 1), (4, 1), (1, 1)] if heads.rows <= 32 else [(8, 1), (4, 1), (2, 1), (1, 1)]
+    choices = [(*layout, keys) for layout in layouts for keys in (64, 48, 32, 16) if keys % shape.k == 0]
+    if heads.rows > 32 and in_registers:
+        choices = [(4, 2, keys) for keys in (64, 48) if keys % shape.k == 0] + choices
+    slices = list(dict.fromkeys(slice_of(most) for most in (256, 128, 64)))
+    for columns in slices:
+        for choice in choices:
+            if registers(*choice, columns) <= _REGISTERS[choice[1]]:
+                yield tiling(capabilities, heads, shape, order, *choice, columns)
+    for columns in slices[-2:]:  # the largest heads spill, whatever the tile
+        for layout in layouts:
+            yield tiling(capabilities, heads, shape, order, *layout, max(shape.k, 16), columns)
+
+
+def decode_tiling(
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder, subgroups: int, key_tiles: int
+) -> Tiling:
+    assert order.b is not None and order.sums is not None
+    subgroup = matrix_subgroup_size(capabilities)
+    lane_rows, lane_columns = divmod(sum(2**bit for bit in order.b.lane_bits), shape.n)
+    # Rows that differ by element cost nothing if they are left out.
+    lanes_reach = max((2**bit * 2 // shape.n for bit in order.sums.lane_bits), default=1)
+    return Tiling(
+        shader=f"decode.{_precision(heads)}",
+        threads=subgroups * subgroup,
+        rows=min(max(heads.rows, lanes_reach), shape.m),
+        keys=subgroups * key_tiles * shape.k,
+        columns=round_up(heads.value_dim, max(shape.n, 8 * 2 ** lane_columns.bit_count())),
+        own_constants={
+            **_lane_constants(shape, order, subgroup),
+            "RIGHT_LANE_BITS": _nibbles(order.b.lane_bits),
+            "RIGHT_ELEMENT_BITS": _nibbles(order.b.element_bits),
+            "LANE_ROW_MASK": lane_rows,
+            "LANE_COLUMN_MASK": lane_columns,
+        },
+        loops_per_tile=8 * subgroup,
+        resident=max(1, 8 // subgroups),
+        subgroup_size=required_subgroup_size(capabilities),
+    )
+
+
+def decode_tilings(
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder
+) -> Iterator[Tiling]:
+    """Best first; none where the element orders or the head size rule this form out."""
+    if not works_in_registers(shape, order) or order.b is None or shape.n > 16:
+        return
+    lane_rows = sum(2**bit for bit in order.b.lane_bits) // shape.n
+    if max(heads.head_dim, heads.value_dim) > _MOST_DECODE_DIM or shape.k > 8 * 2 ** lane_rows.bit_count():
+        return
+    if capabilities.type == "software":
+        yield decode_tiling(capabilities, heads, shape, order, 2, 1)
+        return
+    for subgroups in (8, 4):
+        yield decode_tiling(capabilities, heads, shape, order, subgroups, 2 if heads.kv_dtype == Q8_0 else 1)

@@ -1,8 +1,12 @@
 """Which attention kernels a device can run, and which of them `kernel="auto"` prefers."""
 
+from collections.abc import Iterator
+
 from vkattn.dtypes import BFLOAT16, FLOAT16, Q8_0, DType
-from vkattn.planning.matrices import matrix_shape
-from vkattn.runtime.capabilities import Capabilities
+from vkattn.planning import coopmat, portable
+from vkattn.planning.matrices import MatrixOrder, matrix_shape
+from vkattn.planning.tiling import Heads, Tiling
+from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 FUSED_ROUTES = ("coopmat", "portable", "decode")
 ROUTES = (*FUSED_ROUTES, "staged", "cross", "cross_image")
@@ -32,3 +36,18 @@ def auto_routes(capabilities: Capabilities, queries: int, group: int, q_dtype: D
     if queries == 1 or (queries <= _MOST_DECODE_QUERIES and queries * group <= _MOST_DECODE_ROWS):
         routes.insert(0, "decode")
     return routes
+
+
+def fitting_tilings(
+    capabilities: Capabilities, route: str, heads: Heads, matrices: tuple[MatrixShape, MatrixOrder] | None
+) -> Iterator[Tiling]:
+    """The route's tiles that the device can hold, best first. `matrices` are those for the heads, if there are any."""
+    if route == "portable":
+        offered = list(portable.portable_tilings(capabilities, heads))
+    elif route == "coopmat":
+        offered = list(coopmat.tilings(capabilities, heads, *matrices)) if matrices else []
+    else:
+        plain = list(portable.decode_tilings(capabilities, heads))
+        on_matrices = list(coopmat.decode_tilings(capabilities, heads, *matrices)) if matrices else []
+        offered = plain + on_matrices if capabilities.type == "software" else on_matrices + plain
+    return (tiling for tiling in offered if tiling.fits(capabilities, heads))

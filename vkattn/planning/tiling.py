@@ -21,7 +21,7 @@ class Heads(NamedTuple):
 
 def row_class(route: str, rows: int) -> int:
     if route == "decode":
-        return 1 if rows == 1 else 2 if rows == 2 else 4 if rows <= 4 else 8
+        return 1 if rows == 1 else 2 if rows == 2 else 4 if rows <= 4 else 8 if rows <= 8 else 16
     return 32 if rows <= 32 else 128
 
 

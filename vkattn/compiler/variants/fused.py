@@ -7,6 +7,8 @@ VARIANTS: tuple[Variant, ...] = (
     Variant("coopmat.bf16", "fused/coopmat.comp", {"BF16": 1}, target="vulkan1.3"),
     Variant("portable", "fused/portable.comp"),
     Variant("decode", "fused/decode.comp"),
+    Variant("decode.fp16", "fused/decode_matrices.comp", target="vulkan1.3"),
+    Variant("decode.bf16", "fused/decode_matrices.comp", {"BF16": 1}, target="vulkan1.3"),
     Variant("merge", "fused/merge.comp"),
     Variant("append", "fused/append.comp"),
     Variant("copy", "fused/copy.comp"),

@@ -122,7 +122,8 @@ class Queue:
         calls, frame = self._calls, self._empty
         calls.vkResetFences(self._device, 1, frame.fences)
         check(calls.vkQueueSubmit(self._raw, 1, frame.commands.submit_info, frame.fence), "submitting work")
-        check(calls.vkWaitForFences(self._device, 1, frame.fences, 1, 2**64 - 1), "waiting for the device")
+        if not self._spins or self._spin(frame.fence) != vk.VK_SUCCESS:  # as `wait` does, or it would be the slower
+            check(calls.vkWaitForFences(self._device, 1, frame.fences, 1, 2**64 - 1), "waiting for the device")
 
     def _spin(self, fence: CData) -> int:
         status, device, deadline = self._calls.vkGetFenceStatus, self._device, time.perf_counter() + _SPIN_SECONDS

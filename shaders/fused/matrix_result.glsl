@@ -1,0 +1,52 @@
+// Stores the rows of coopmat.comp.
+
+layout(binding = 0) writeonly buffer ResultVectors { uvec4 result_vectors[]; };
+layout(constant_id = 39) const bool RESULT_IN_CHUNKS = true;
+
+shared float row_factor[SUBGROUPS * M];
+
+void store_chunk(uint start, uint column, vec4 low, vec4 high, float factor) {
+    if (PARTIAL) {
+        result_vectors[(start + column) / 4] = floatBitsToUint(low);
+        if (column + 4 < RECORD_VALUES) result_vectors[(start + column) / 4 + 1] = floatBitsToUint(high);
+    } else if (RESULT_IN_CHUNKS) {
+        result_vectors[(start + column) / 8] =
+            uvec4(pack_operands(finished(low.xy, factor)), pack_operands(finished(low.zw, factor)),
+                  pack_operands(finished(high.xy, factor)), pack_operands(finished(high.zw, factor)));
+    } else {
+        [[dont_unroll]] for (uint pair = 0; pair < 4; pair++) {
+            store_pair(start, column + 2 * pair, finished(low.xy, factor));
+            low = vec4(low.zw, high.xy);
+            high.xy = high.zw;
+        }
+    }
+}
+
+// The sums go through shared memory, so that rows are written in whole vectors whatever the lanes hold.
+void store_rows(uint r) {
+    const uint width = STAGED_SUMS * N / 8;
+    uint staged_at = gl_SubgroupID * M * RESULT_STRIDE;
+    REPEAT(h, LANE_ROWS) {
+        uint index = first_row + block_row(r) + matrix_row(h);
+        bool writer = index < p.rows && first_column == 0 && first_column_of_lane == 0;
+        float total = row_wide_sum(sum[r * LANE_ROWS + h]);
+        float factor = finish_row(row_at(index), result_start(row_at(index), split), top[r * LANE_ROWS + h], total, writer);
+        if (first_column_of_lane == 0) row_factor[gl_SubgroupID * M + matrix_row(h)] = factor;
+    }
+    REPEAT(batch, CEIL_DIV(COLUMN_TILES, STAGED_SUMS)) {
+        REPEAT(d, STAGED_SUMS) if (batch * STAGED_SUMS + d < COLUMN_TILES) {
+            coopMatStore(weighted[r * COLUMN_TILES + batch * STAGED_SUMS + d], tiles, staged_at + d * N / 4, RESULT_STRIDE, ROW_MAJOR);
+        }
+        subgroupBarrier();
+        REPEAT(pass, CEIL_DIV(M * width, SUBGROUP)) {
+            uint place = pass * SUBGROUP + gl_SubgroupInvocationID;
+            uint index = first_row + block_row(r) + place / width, column = (batch * width + place % width) * 8;
+            uint at = staged_at + place / width * RESULT_STRIDE + place % width * 2;
+            if (place < M * width && index < p.rows && column < SLICE_COLUMNS && first_column + column < VALUE_DIM) {
+                store_chunk(result_start(row_at(index), split), first_column + column, uintBitsToFloat(tiles[at]),
+                            uintBitsToFloat(tiles[at + 1]), row_factor[gl_SubgroupID * M + place / width]);
+            }
+        }
+        subgroupBarrier();
+    }
+}
