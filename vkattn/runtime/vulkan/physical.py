@@ -125,6 +125,8 @@ class PhysicalDevice:
         stages = self._query("CooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
         if self.api_version < (1, 3) or not stages & vk.VK_SHADER_STAGE_COMPUTE_BIT or self._emulates_matrices():
             return ()
+        if "llvmpipe" in text(self.properties.deviceName) and self._query("SubgroupProperties").subgroupSize != 8:
+            return ()  # it lists them with wider subgroups too, and then crashes while compiling a multiply
         listed = enumerate_all(
             self.calls.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,
             "VkCooperativeMatrixPropertiesKHR",
