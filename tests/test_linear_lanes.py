@@ -12,10 +12,14 @@ from vkattn.planning.linear import Family, LinearProblem, families_for, plans
 
 
 def plan_error(plan, x, weight, values):
-    bias = normal(weight.shape[0]) / 8
-    out = vkattn.to_device(np.full((len(x), weight.shape[0]), np.nan, x.dtype), weight.device)
+    """Of several tokens the second gets a NaN, which must reach all its results and no others."""
+    x, bias, clean = x.copy(), normal(weight.shape[0]) / 8, np.arange(len(x)) != 1
+    x[~clean, 5] = np.nan
+    out = vkattn.to_device(np.full((len(x), weight.shape[0]), 1e4, x.dtype), weight.device)
     run_plan(plan, vkattn.to_device(x, weight.device), weight.pieces, vkattn.to_device(bias, weight.device), out)
-    return error(out.numpy(), x @ values.T + bias)
+    got = out.numpy()
+    assert np.isnan(got[~clean]).all()
+    return error(got[clean], x[clean] @ values.T + bias)
 
 
 @pytest.mark.once

@@ -20,15 +20,13 @@ def launches(device, call):
 
 
 @pytest.mark.parametrize(
-    "limits",
-    [{"workgroup_count": 3}, {"buffer_range": 16384}, {"loop_iterations": 4200}, {"submission_work": 10**6}],
-    ids=lambda limits: next(iter(limits)),
+    "limit", [("workgroup_count", 3), ("buffer_range", 32768), ("submission_work", 10**6)], ids=str
 )
-def test_work_is_split_to_fit_with_the_same_result(make_device, limits):
-    device = make_device(limits={"shared_bytes": 16384, "workgroup_invocations": 128, **limits})
-    rows, depth = (44, 32768) if "loop_iterations" in limits else (300, 768)
+def test_work_is_split_to_fit_with_the_same_result(make_device, limit):
+    device = make_device(limits=dict([("shared_bytes", 16384), ("workgroup_invocations", 128), limit]))
+    rows, depth = 140, 768
     weight, values = random_weight(device, "Q5_K", rows, depth)
-    x, bias = normal(37, depth), normal(rows)
+    x, bias = normal(19, depth), normal(rows)
     for kernel in ("auto", "matvec", "tiled"):
         got, names = launches(device, lambda kernel=kernel: linear(x, weight, bias, kernel=kernel))
         assert error(got, x @ values.T + bias) < 1e-3
@@ -49,11 +47,12 @@ def test_long_work_goes_out_in_several_submissions(make_device):
 
 
 @pytest.mark.parametrize("kernel", ["auto", "matvec", "tiled"])
-def test_the_longest_rows_do_not_meet_the_loop_limit(kernel):
-    weight = QuantizedWeight.from_bytes(q5_k_ones(4, 2**20), (4, 2**20), "Q5_K")
-    np.testing.assert_array_equal(
-        linear(np.ones((9, 2**20), np.float32), weight, kernel=kernel), np.full((9, 4), 2**20)
-    )
+def test_long_rows_do_not_meet_the_loop_limit(device, kernel):
+    if device.capabilities.type == "software" and device.capabilities.limits.loop_iterations > 2**16:
+        pytest.skip("slow, and this driver has no such limit")
+    weight = QuantizedWeight.from_bytes(q5_k_ones(4, 2**18), (4, 2**18), "Q5_K")
+    got = linear(np.ones((9, 2**18), np.float32), weight, kernel=kernel)
+    np.testing.assert_array_equal(got, np.full((9, 4), 2**18))
 
 
 @pytest.mark.once

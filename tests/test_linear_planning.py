@@ -109,6 +109,15 @@ def test_a_large_card_is_filled_in_one_launch(shape, tokens, family):
     assert tokens > 1 or splits == 1
 
 
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("tokens", [1, 2, 4])
+def test_a_matvec_workgroup_fits_the_registers_of_a_compute_unit(format, tokens):
+    problem = LinearProblem(format, 4096, 14336, tokens, FLOAT32)
+    constants = next(plans(hardware_for(DEVICES[0]), problem, [Family.MATVEC_SUBGROUPS])).tiling.constants
+    held = 32 * constants["TOKENS"] + 4 * problem.bits * (1 + constants["EARLY_LOADS"])
+    assert held + 32 <= min(255, 65536 // constants["THREADS"])
+
+
 def test_token_counts_that_share_a_key_share_their_candidates():
     first, second, third = (LinearProblem("Q4_K", 4096, 4096, tokens, FLOAT32) for tokens in (33, 64, 65))
     assert tuning_key(first) == tuning_key(second) != tuning_key(third)

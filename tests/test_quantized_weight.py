@@ -7,7 +7,6 @@ from quantized import FORMATS, dequantize, error, normal, random_blocks
 
 import vkattn
 from vkattn import QuantizedWeight
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
 from vkattn.kernels.quant.repack import restore_q5_k
 
 
@@ -78,11 +77,11 @@ def test_repacking_loses_no_bit(device, kind):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_stay_near_their_size_in_the_file(device, format):
-    blocks = random_blocks(format, 576, 1536 if format.endswith("K") else 576)
-    depth = blocks.shape[1] // BLOCK_FORMATS[format].block_bytes * BLOCK_FORMATS[format].block_weights
+    rows, depth = 1772, 1024  # in Q4_K just over 1 MiB, where the allocator rounds up most
+    blocks = random_blocks(format, rows, depth)
     device.synchronize()
     before = device.statistics().bytes_in_use
-    weight = QuantizedWeight.from_bytes(blocks, (576, depth), format)
+    weight = QuantizedWeight.from_bytes(blocks, (rows, depth), format)
     device.synchronize()
     assert blocks.nbytes <= weight.nbytes <= 1.03 * blocks.nbytes
     assert device.statistics().bytes_in_use - before <= 1.15 * blocks.nbytes

@@ -34,6 +34,14 @@ void load_weights(uint start) {
     REPEAT(q, LANE_QUADS) load_quad(q * 4, min(first_quad + q, last_quad()), group);
 }
 
+// Whole runs of plain weights take too many registers.
+void load_plain_octet(uint start, uint octet) {
+    uint group = min(start + lane_group(), psc(groups) - 1);
+    REPEAT(q, LANE_QUADS) {
+        load_words(q * 4, place_of(min(first_quad + q, last_quad()), group), octet * (BITS / 4), BITS / 4);
+    }
+}
+
 void find_x() {
     REPEAT(i, LOADS) {
         uint index = i * THREADS + gl_LocalInvocationID.x;
@@ -103,7 +111,8 @@ void store_sums() {
 void take_octet(uint octet, uint start, uint next) {
     if (octet % OCTETS == 0) load_x(octet + OCTETS < 4 ? start : next, (octet + OCTETS) % 4);
     decode(octet);
-    if (octet == 3) load_weights(next);  // their registers are free now
+    if (PLAIN) load_plain_octet(octet < 2 ? start : next, (octet + 2) % 4);
+    if (!PLAIN && octet == 3) load_weights(next);  // their registers are free now
     multiply(tile * OCTETS + octet % OCTETS);
     if ((octet + 1) % OCTETS == 0) {
         tile ^= 1;
@@ -117,7 +126,8 @@ void main() {
     tile = 0;
     REPEAT(i, ROW_TILES * TOKEN_TILES) sums[i] = MatSum(0);
 
-    load_weights(first_group());
+    if (PLAIN) REPEAT(octet, 2) load_plain_octet(first_group(), octet);
+    else load_weights(first_group());
     find_x();
     load_x(first_group(), 0);
     for (uint t = gl_LocalInvocationID.x; t < TOKENS; t += THREADS) {

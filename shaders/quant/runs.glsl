@@ -14,17 +14,21 @@ uint run_coarse[RUNS];
 uint run_fine[RUNS];  // two rows' worth
 uint run_fine_shift[RUNS];
 
-// Fills four runs, from `run` on.
+// These two fill four runs, from `run` on.
+void load_words(uint run, Place place, uint first, uint count) {
+    REPEAT(w, count) {
+        uvec4 words = weight_vectors[place.codes + (first + w) * place.word_stride];
+        REPEAT(r, 4) run_words[(run + r) * BITS + first + w] = words[r];
+    }
+}
+
 void load_quad(uint run, uint quad, uint group) {
     Place place = place_of(quad, group);
     uvec4 coarse = uvec4(0);
     uvec2 fine = uvec2(0);
     if (HAS_COARSE) coarse = weight_vectors[place.coarse];
     if (HAS_FINE) fine = weight_pairs[place.fine];
-    REPEAT(w, BITS) {
-        uvec4 words = weight_vectors[place.codes + w * place.word_stride];
-        REPEAT(r, 4) run_words[(run + r) * BITS + w] = words[r];
-    }
+    load_words(run, place, 0, BITS);
     REPEAT(r, 4) {
         run_coarse[run + r] = coarse[r];
         run_fine[run + r] = fine[r / 2];

@@ -1,6 +1,7 @@
 """Activations times quantized weights."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -30,6 +31,7 @@ from vkattn.tensor import Tensor
 
 KERNELS = ("auto", "matvec", "coopmat", "tiled", "portable", "noshuffle", "noshuffle_image")
 _MOST_REMEMBERED_PLANS = 1024
+_RIVALS_OF_A_FAMILY = 3  # candidates from each family but the default one
 
 
 def linear(
@@ -63,8 +65,12 @@ def linear(
 
 
 def candidates(device: Device, problem: LinearProblem) -> list[dict[str, int]]:
-    """The choices that `kernel="auto"` accepts under `tuning_key(problem)`, the default first."""
-    return [dict(plan.choice) for plan in _trusted_plans(device, problem, "auto")]
+    """Choices worth timing and storing under `tuning_key(problem)`, the default first."""
+    choices: list[dict[str, int]] = []
+    for _, family in itertools.groupby(_trusted_plans(device, problem, "auto"), lambda plan: plan.family):
+        best = itertools.islice(family, _RIVALS_OF_A_FAMILY if choices else None)
+        choices += [{name: int(value) for name, value in plan.choice.items()} for plan in best]
+    return choices
 
 
 def _checked_inputs(x: ArrayLike, w: QuantizedWeight, bias: ArrayLike, kernel: str) -> tuple[Array, Array | None]:
@@ -140,4 +146,5 @@ def _is_trusted(device: Device, hardware: Hardware, family: Family) -> bool:
 
 def hardware_of(device: Device) -> Hardware:
     shape = matrix_shape(device.capabilities, "float16")
-    return Hardware(device.capabilities, shape, shape and lane_layout(shape, matrix_order.probe(device, shape)))
+    layout = None if shape is None else lane_layout(shape, matrix_order.probe(device, shape))
+    return Hardware(device.capabilities, shape, layout)

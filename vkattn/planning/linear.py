@@ -30,6 +30,7 @@ MOST_DEPTH = 1 << 20
 _SCRATCH_BYTES = 1 << 27  # of fp16 tokens, and of the results of splits, at one time
 _PIECE_ROWS = 256  # pieces hold a multiple of this, so that they hold whole tiles
 _SMALL_WEIGHTS = 1 << 24
+_FEW_ROWS_PER_UNIT = 10  # with fewer, the tall tiles of COOPMAT_MATVEC leave most of a device idle
 _MATVEC = (Family.COOPMAT_MATVEC, Family.MATVEC_SUBGROUPS, Family.MATVEC)
 _COOPMAT = (Family.COOPMAT_DIRECT, Family.COOPMAT_SHARED)
 
@@ -74,9 +75,11 @@ def families_for(hardware: Hardware, problem: LinearProblem, kernel: str) -> lis
     """Those that `kernel` may use on this hardware, the expected best first."""
     if kernel == "auto":
         few = problem.tokens <= _most_matvec_tokens(hardware, problem)
-        wanted = (*_MATVEC, *_COOPMAT) if few else (*_COOPMAT, Family.TILED)
+        wanted = [*_MATVEC, *_COOPMAT] if few else [*_COOPMAT, Family.TILED]
     else:
-        wanted = {"matvec": _MATVEC, "coopmat": _COOPMAT}.get(kernel, (Family.TILED,))
+        wanted = list({"matvec": _MATVEC, "coopmat": _COOPMAT}.get(kernel, (Family.TILED,)))
+    if problem.rows < hardware.capabilities.compute_units * _FEW_ROWS_PER_UNIT:
+        wanted.sort(key=lambda family: family == Family.COOPMAT_MATVEC)
     return [family for family in wanted if _suits(hardware, problem, family)]
 
 
@@ -100,8 +103,7 @@ def _suits(hardware: Hardware, problem: LinearProblem, family: Family) -> bool:
         return False
     if family == Family.COOPMAT_DIRECT:
         return True
-    fills_device = problem.rows >= capabilities.compute_units * hardware.quad_tiles * hardware.matrix.m // 3
-    return can_reduce and fills_device and problem.bits <= 8 and layout.lane_rows >= 2
+    return can_reduce and problem.bits <= 8 and layout.lane_rows >= 2
 
 
 def plans(hardware: Hardware, problem: LinearProblem, families: Sequence[Family]) -> Iterator[LinearPlan]:

@@ -22,14 +22,17 @@ def choices(hardware: Hardware, problem: LinearProblem, family: Family) -> Itera
 
 def _matvec(hardware: Hardware, problem: LinearProblem, family: Family) -> Iterator[Choice]:
     capabilities = hardware.capabilities
-    tokens = 1 if problem.tokens == 1 else 2 if problem.tokens == 2 and not hardware.is_software else 4
+    tokens = min(problem.tokens, 4 if problem.bits < 32 else 2)
+    if hardware.is_software and tokens > 1:
+        tokens = 4  # one pipeline for them all
     common = {"family": family, "tokens": tokens, "splits": 1}
     if not hardware.is_software:
         limits = capabilities.limits
-        most_threads = min(512 if tokens == 1 else 256, limits.workgroup_invocations, limits.workgroup_size[0])
-        passes = ceil_div(problem.groups, most_threads)
+        # An invocation holds 32 registers of each token and 4 for each bit of a code; larger workgroups would spill.
+        most_threads = 512 if tokens == 1 and problem.bits < 32 else 256
+        passes = ceil_div(problem.groups, min(most_threads, limits.workgroup_invocations, limits.workgroup_size[0]))
         threads = round_up(ceil_div(problem.groups, passes), capabilities.subgroup_size)
-        resident = capabilities.compute_units * max(most_threads // threads, 1)
+        resident = capabilities.compute_units * max((512 if tokens == 1 else 256) // threads, 1)
         quads = min(ceil_div(ceil_div(problem.rows, QUAD), resident), 16)
         for count in (quads, 8, 4, 2, 1):
             yield common | {"threads": threads, "quads": count}
@@ -67,7 +70,7 @@ def _direct(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
     shape, row_tiles = hardware.matrix, hardware.quad_tiles
     sizes = [(2, shape.n, 2, 1)]  # subgroups, tokens, octets, and the workgroups that a compute unit's registers hold
     if not hardware.is_software:
-        tokens = max(min(problem.tokens, 64 if problem.bits == 32 else 128), shape.n)
+        tokens = max(min(problem.tokens, 128), shape.n)
         octets = 2 if tokens > 64 else 4
         thin = [(4, tokens, 4, 4)] if tokens <= 16 else []
         narrower = max(tokens // 2, shape.n)
@@ -80,10 +83,13 @@ def _direct(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
 
 
 def _coopmat_matvec(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
-    """About 16 subgroups on each compute unit keep memory busy. More only lengthen the tail."""
+    """About 16 subgroups on each compute unit keep memory busy."""
     tiles = ceil_div(problem.rows, hardware.quad_tiles * hardware.matrix.m)
+    steps = ceil_div(problem.groups, hardware.lane_groups)
     best = min(previous_power_of_two(hardware.capabilities.compute_units * 16 // tiles), 16)
-    most = 2 if hardware.is_software else previous_power_of_two(ceil_div(problem.groups, hardware.lane_groups))
+    if best == 16 and problem.tokens == 1 and problem.bits <= 6:  # registers allow more, if they share the row evenly
+        best = max((count for count in (20, 24, 28) if steps % count == 0), default=best)
+    most = 2 if hardware.is_software else steps
     tokens = min(problem.tokens, 2, hardware.matrix.n // hardware.lane_groups)
     choice = {"family": Family.COOPMAT_MATVEC, "row_tiles": hardware.quad_tiles, "tokens": tokens, "splits": 1}
     for subgroups in (max(best, 4), 16, 8, 4, 1):

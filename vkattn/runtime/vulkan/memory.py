@@ -33,11 +33,11 @@ _POOLED_BUFFERS = 1024
 
 
 def size_class(nbytes: int) -> int:
-    """Powers of two up to 64 KiB, then eight steps to each doubling, of at most 16 MiB."""
+    """Powers of two up to 64 KiB, then 16 steps to each doubling, of at most 16 MiB."""
     bits = (nbytes - 1).bit_length()
     if bits <= 16:
         return 1 << bits if bits > 8 else 256
-    return round_up(nbytes, 1 << min(bits - 4, 24))
+    return round_up(nbytes, 1 << min(bits - 5, 24))
 
 
 class _Slab:
