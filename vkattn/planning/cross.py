@@ -4,11 +4,9 @@ from typing import NamedTuple
 
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div, round_up
-from vkattn.runtime.capabilities import Capabilities, Limits
+from vkattn.kernels.cross.budget import SIDE, product_loops, softmax_loops
+from vkattn.runtime.capabilities import Capabilities
 
-SIDE = 8  # of a workgroup
-PROJECTION_TILE = 4 * SIDE
-SOFTMAX_THREADS = 32
 # Of each scratch array, unless one head with four queries needs more.
 SCRATCH_BYTES = 32 * 2**20
 
@@ -42,15 +40,6 @@ class CrossPiece(NamedTuple):
 def ncnn_packs(problem: CrossProblem) -> Packs:
     """ncnn's own rule: pack an axis if 4 divides it."""
     return Packs(*(1 if size % 4 else 4 for size in (problem.q_len, problem.head_dim, problem.value_dim)))
-
-
-def product_loops(terms: int, from_pack: int, to_pack: int) -> int:
-    """The loop iterations of qk_cross or qkv_cross for a sum of `terms` texels: the sum's, then the stores'."""
-    return (ceil_div(terms, SIDE) * (SIDE + 2) if from_pack == to_pack == 4 else terms) + 6
-
-
-def softmax_loops(keys: int) -> int:
-    return 3 * (ceil_div(keys, SOFTMAX_THREADS) + 1) + 2 * (SOFTMAX_THREADS + 1)
 
 
 def plan_cross(capabilities: Capabilities, problem: CrossProblem, packs: Packs, image_side: int | None) -> CrossPiece:
@@ -95,11 +84,3 @@ def plan_cross(capabilities: Capabilities, problem: CrossProblem, packs: Packs, 
     if matrices >= problem.group:
         return CrossPiece(1, matrices // problem.group * problem.group, queries)
     return CrossPiece(1, max(heads for heads in range(1, matrices + 1) if problem.group % heads == 0), queries)
-
-
-def projection_piece(limits: Limits, depth: int, outputs: int) -> tuple[int, int]:
-    """The tokens and the outputs that one dispatch of a projection takes."""
-    elements, most = limits.binding_reach // 4, min(limits.workgroup_count) * PROJECTION_TILE
-    columns = max(1, min(outputs, elements // depth, most))
-    bounded_work = max(limits.submission_work // (2 * columns * depth), PROJECTION_TILE)
-    return max(1, min(elements // max(depth, outputs), bounded_work, most)), columns

@@ -2,8 +2,8 @@
 
 from vkattn.dtypes import FORMATS
 from vkattn.integers import ceil_div, spans
+from vkattn.kernels.cross.budget import PROJECTION_TILE, SIDE, projection_piece
 from vkattn.kernels.launch import launch, specialize
-from vkattn.planning.cross import PROJECTION_TILE, SIDE, projection_piece
 from vkattn.tensor import Tensor
 
 

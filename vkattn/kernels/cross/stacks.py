@@ -11,8 +11,8 @@ from vkattn.compiler.variants.cross import HALF_PRECISIONS, PRECISIONS
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS, DType
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div
+from vkattn.kernels.cross.budget import SIDE
 from vkattn.kernels.launch import launch, specialize
-from vkattn.planning.cross import SIDE
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Image, TexelFormat
 from vkattn.tensor import Tensor

@@ -2,10 +2,10 @@
 
 from vkattn.compiler.variants.cross import SUFFIXES
 from vkattn.integers import ceil_div
+from vkattn.kernels.cross.budget import SIDE, product_loops, softmax_loops
 from vkattn.kernels.cross.stacks import Stack
 from vkattn.kernels.launch import launch, specialize
 from vkattn.kernels.port import sized_kernel
-from vkattn.planning.cross import SIDE, product_loops, softmax_loops
 
 
 def launch_qk(q: Stack, k: Stack, mask: Stack | None, scores: Stack, specialize: bool = False) -> None:
