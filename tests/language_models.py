@@ -1,6 +1,9 @@
 """What the tests of the Transformers integration share."""
 
 import contextlib
+import functools
+import os
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +20,26 @@ MARKS = [
 def transformers_or_skip():
     libraries = pytest.importorskip("torch"), pytest.importorskip("transformers")
     vkattn.integrations.transformers.register()
-    return libraries
+    return *libraries, vkattn.integrations.transformers.DeviceCache
+
+
+@functools.cache
+def folder_of(name):
+    """The model's files, or the error that kept them away."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
+    except Exception as error:
+        return error
+    return folder if Path(folder, "model.safetensors").exists() else FileNotFoundError("model.safetensors")
+
+
+def files(name):
+    if isinstance(found := folder_of(name), Exception):
+        give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
+        give_up(f"{name} cannot be downloaded: {type(found).__name__}")
+    return found
 
 
 def using(model, implementation):

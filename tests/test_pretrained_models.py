@@ -1,15 +1,12 @@
 """Published models give with vkattn what they give with PyTorch's attention."""
 
-import functools
-import os
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
-from language_models import MARKS, assert_logits_match, generate, shaders_ran, transformers_or_skip, using
+from language_models import MARKS, assert_logits_match, files, generate, shaders_ran, transformers_or_skip, using
 
-import vkattn
 from vkattn import reference
 
 pytestmark = MARKS
@@ -21,29 +18,9 @@ TEXTS = ["The capital of France is a city that is called", "One, two,"]
 @pytest.fixture(autouse=True, scope="module")
 def _libraries():
     global torch, transformers, DeviceCache
-    torch, transformers = transformers_or_skip()
-    DeviceCache = vkattn.integrations.transformers.DeviceCache
+    torch, transformers, DeviceCache = transformers_or_skip()
     with torch.no_grad():
         yield
-
-
-@functools.cache
-def folder_of(name):
-    """The model's files, or the error that kept them away."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
-    except Exception as error:
-        return error
-    return folder if Path(folder, "model.safetensors").exists() else FileNotFoundError("model.safetensors")
-
-
-def files(name):
-    if isinstance(found := folder_of(name), Exception):
-        give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
-        give_up(f"{name} cannot be downloaded: {type(found).__name__}")
-    return found
 
 
 def load(kind, name, implementation="vkattn", dtype="float32"):

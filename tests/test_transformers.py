@@ -27,8 +27,7 @@ MODELS = {
 def _libraries():
     """Importing them takes seconds, which the lanes that skip these tests are spared."""
     global torch, transformers, DeviceCache
-    torch, transformers = transformers_or_skip()
-    DeviceCache = vkattn.integrations.transformers.DeviceCache
+    torch, transformers, DeviceCache = transformers_or_skip()
     with torch.no_grad():
         yield
 

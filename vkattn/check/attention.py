@@ -38,6 +38,9 @@ def cases(capabilities: Capabilities) -> Iterator[Case]:
         if route in FUSED_ROUTES:
             yield Case(kernel, f"{dtype.name}, pages", limit, partial(_pages, route, dtype))
             yield Case(kernel, "q8_0 cache", _Q8_0_LIMIT, partial(_cache, route, dtype, "q8_0"))
+            if route == "decode" and has_matrices_for(capabilities, FLOAT16, FLOAT16):  # its other form
+                yield Case(kernel, "float16, pages", TOLERANCES[FLOAT16], partial(_pages, route, FLOAT16))
+                yield Case(kernel, "float16, q8_0 cache", _Q8_0_LIMIT, partial(_cache, route, FLOAT16, "q8_0"))
         elif route == "staged":  # it has a pipeline for each
             for queries in (1, LONG_PREFILL_FROM):
                 yield Case(kernel, f"{queries} queries", limit, partial(_causal, route, dtype, queries, 520, 20))
