@@ -65,7 +65,9 @@ uint query_start(Row row) {
     return p.query_offset + row.item * p.query_batch + row.head * p.query_head + row.query * p.query_row;
 }
 
-Chunk query_chunk(Row row, uint index) { return float_query_chunk(query_start(row) / (QUERY_IN_CHUNKS ? 8 : 1), index); }
+Chunk query_chunk(Row row, uint index) {
+    return float_query_chunk(query_start(row) / (QUERY_IN_CHUNKS ? 8 : 1), index);
+}
 
 // Where a key's K and V are.
 struct Slot {
@@ -91,7 +93,10 @@ uint slot_start(Slot slot, uvec4 strides) {
 }
 
 uint key_start(Slot slot) { return slot_start(slot, uvec4(p.key_offset, p.key_batch, p.key_head, p.key_row)); }
-uint value_start(Slot slot) { return slot_start(slot, uvec4(p.value_offset, p.value_batch, p.value_head, p.value_row)); }
+
+uint value_start(Slot slot) {
+    return slot_start(slot, uvec4(p.value_offset, p.value_batch, p.value_head, p.value_row));
+}
 
 Chunk key_chunk(uint start, uint index) {
     return KV_FORMAT == FORMAT_Q8_0 ? Q8_CHUNK(key, key_codes, HEAD_DIM, start, index) : float_key_chunk(start, index);

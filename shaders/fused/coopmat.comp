@@ -2,6 +2,8 @@
 // values in registers; K and V pass through shared memory, each fetched while the other is multiplied.
 // Tiles are taken last to first, so that the ragged and diagonal ones come first and set the rows' tops.
 #version 450
+// A load that is not known to be constant stays on its side of a barrier, and so is issued as early as it is written.
+#define KV_ACCESS workgroupcoherent readonly
 #include "matrix_problem.glsl"
 #include "matrix_tiles.glsl"
 

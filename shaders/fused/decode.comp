@@ -99,7 +99,8 @@ void weigh(RowRules rules, int tile) {
             vec4 four = vec4(parts[at], parts[at + 1], parts[at + 2], parts[at + 3]);
             product = quad == 0 ? four : product + four;
         }
-        float score = score_of((product.x + product.y) + (product.z + product.w), rules, tile + int(own_score(i) / BLOCK_ROWS));
+        product.xy += product.zw;
+        float score = score_of(product.x + product.y, rules, tile + int(own_score(i) / BLOCK_ROWS));
         scores[own_score(i)] = score;
         weights[own_score(i)] = weight_of(score, top);
         if (score - top > LARGEST_GAP) atomicMax(outgrown_tile, tile);
@@ -144,9 +145,12 @@ void store_rows() {
         REPEAT(i, CEIL_DIV(SLICE_COLUMNS / 2, THREADS)) if (own_score(i) < SLICE_COLUMNS / 2) {
             uint column = own_score(i) * 2;
             vec2 pair = vec2(0);
-            REPEAT(team, TEAMS) pair += vec2(parts[team * SLICE_COLUMNS + column], parts[team * SLICE_COLUMNS + column + 1]);
+            REPEAT(team, TEAMS) {
+                pair += vec2(parts[team * SLICE_COLUMNS + column], parts[team * SLICE_COLUMNS + column + 1]);
+            }
             if (first_row + r < p.rows) {
-                store_pair(result_start(row_at(first_row + r), split), first_column + column, finished(pair, row_values[r]));
+                uint start = result_start(row_at(first_row + r), split);
+                store_pair(start, first_column + column, finished(pair, row_values[r]));
             }
         }
         barrier();

@@ -9,7 +9,6 @@ layout(constant_id = 36) const uint RIGHT_LANE_BITS = 0x21065;
 layout(constant_id = 37) const uint RIGHT_ELEMENT_BITS = 0x374;
 layout(constant_id = 38) const uint LANE_ROW_MASK = 6;
 layout(constant_id = 39) const uint LANE_COLUMN_MASK = 7;
-layout(constant_id = 40) const uint KNOB = 0;
 
 #define ONES(x) (((x) & 1) + ((x) >> 1 & 1) + ((x) >> 2 & 1) + ((x) >> 3 & 1))  // N = K is at most 16
 const uint ROW_LANES = 1 << ONES(LANE_ROW_MASK);
@@ -82,12 +81,14 @@ Operand operand_at(uvec4 operands, uint index) {
 }
 
 void load_queries() {
+    uint bits[DEPTH_TILES * USED_ELEMENTS];
+    REPEAT(i, DEPTH_TILES * USED_ELEMENTS) {
+        uint e = i % USED_ELEMENTS, depth = element_at(i / USED_ELEMENTS, matrix_column(e), LANE_ROW_MASK);
+        uint at = query_start(row_at(first_row + matrix_row(lane_row_of(e)))) + min(depth, HEAD_DIM - 1);
+        bits[i] = LOAD_BITS(query, OPERAND_FORMAT, at) * uint(depth < HEAD_DIM);
+    }
     REPEAT(d, DEPTH_TILES) REPEAT(e, ELEMENTS) {
-        Row row = row_at(first_row + matrix_row(lane_row_of(e)));
-        uint depth = element_at(d, matrix_column(e), LANE_ROW_MASK);
-        uint at = query_start(row) + min(depth, HEAD_DIM - 1);
-        uint bits = is_used(lane_row_of(e)) ? LOAD_BITS(query, OPERAND_FORMAT, at) : 0;
-        queries[d][e] = operands_of(depth < HEAD_DIM ? bits : 0).x;
+        queries[d][e] = operands_of(bits[d * USED_ELEMENTS + e % USED_ELEMENTS] * uint(e < USED_ELEMENTS)).x;
     }
 }
 
@@ -109,7 +110,8 @@ void fetch_values(int tile) {
         Slot slot = slot_of(subgroup_tile(tile) + int(key_index));
         REPEAT(j, OWN_VALUE_CHUNKS) {
             uint index = value_index(j * COLUMN_LANES + gathered(right_place() % N, LANE_COLUMN_MASK));
-            values[(c * OWN_ROWS + k) * OWN_VALUE_CHUNKS + j] = slot.bound ? value_chunk(value_start(slot), index) : ZEROS;
+            values[(c * OWN_ROWS + k) * OWN_VALUE_CHUNKS + j] =
+                slot.bound ? value_chunk(value_start(slot), index) : ZEROS;
         }
     }
 }
@@ -123,7 +125,8 @@ void multiply_keys() {
             MatB right;
             REPEAT(e, OWN_ROWS * OWN_COLUMNS) {
                 uint own = d * OWN_ROWS + own_row_of(e);
-                right[e] = operand_at(operands[(c * OWN_COLUMNS + own_column_of(e)) * OWN_KEY_CHUNKS + own / 8], own % 8);
+                uint chunk = (c * OWN_COLUMNS + own_column_of(e)) * OWN_KEY_CHUNKS + own / 8;
+                right[e] = operand_at(operands[chunk], own % 8);
             }
             products[c] = coopMatMulAdd(queries[d], right, products[c]);
         }
@@ -147,23 +150,35 @@ void multiply_values() {
 vec2 joint_totals(uint row) {
     vec2 joined = vec2(LOWEST, 0);
     REPEAT(s, SUBGROUPS) joined.x = max(joined.x, totals[s * BLOCK_ROWS + row].x);
-    REPEAT(s, SUBGROUPS) joined.y += totals[s * BLOCK_ROWS + row].y * weight_of(totals[s * BLOCK_ROWS + row].x, joined.x);
+    REPEAT(s, SUBGROUPS) {
+        vec2 part = totals[s * BLOCK_ROWS + row];
+        joined.y += part.y * weight_of(part.x, joined.x);
+    }
     return joined;
+}
+
+uint joint_place(uint i) {
+    uint e = i % USED_ELEMENTS;
+    uint column = element_at(i / USED_ELEMENTS, matrix_column(e), LANE_COLUMN_MASK);
+    return matrix_row(lane_row_of(e)) * RESULT_PITCH + column;
 }
 
 // The subgroups add their rows in turn, so that the sum is the same every time.
 void join_subgroups() {
-    float share[LANE_ROWS];
-    REPEAT(h, LANE_ROWS) if (is_used(h)) {
+    REPEAT(h, USED_ROWS) {
         float total = row_wide_sum(sum[h]);
         if (first_column_of_lane == 0) totals[gl_SubgroupID * BLOCK_ROWS + matrix_row(h)] = vec2(top[h], total);
     }
     barrier();
-    REPEAT(h, LANE_ROWS) share[h] = is_used(h) ? weight_of(top[h], joint_totals(matrix_row(h)).x) : 0;
+    float share[USED_ROWS], own[COLUMN_TILES * USED_ELEMENTS];
+    REPEAT(h, USED_ROWS) share[h] = weight_of(top[h], joint_totals(matrix_row(h)).x);
+    REPEAT(d, COLUMN_TILES) REPEAT(e, USED_ELEMENTS) {
+        own[d * USED_ELEMENTS + e] = weighted[d][e] * share[lane_row_of(e)];
+    }
     [[dont_unroll]] for (uint turn = 0; turn < SUBGROUPS; turn++) {
-        if (turn == gl_SubgroupID) REPEAT(d, COLUMN_TILES) REPEAT(e, ELEMENTS) if (is_used(lane_row_of(e))) {
-            uint at = matrix_row(lane_row_of(e)) * RESULT_PITCH + element_at(d, matrix_column(e), LANE_COLUMN_MASK);
-            joint[at] = (turn == 0 ? 0 : joint[at]) + weighted[d][e] * share[lane_row_of(e)];
+        if (turn == gl_SubgroupID) {  // all reads before any write, or each would wait for the last
+            REPEAT(i, COLUMN_TILES * USED_ELEMENTS) own[i] += joint[joint_place(i)];
+            REPEAT(i, COLUMN_TILES * USED_ELEMENTS) joint[joint_place(i)] = own[i];
         }
         barrier();
     }
@@ -186,26 +201,19 @@ void main() {
     find_share();
     find_lane();
     begin_softmax();
+    for (uint i = gl_LocalInvocationID.x; i < joint.length(); i += THREADS) joint[i] = 0;
     if (keys_begin < keys_end) {
         int tile = keys_begin;
-        if ((KNOB & 1) == 0) {
-            fetch_keys(tile);
-            fetch_values(tile);
-        }
+        fetch_keys(tile);
+        fetch_values(tile);
         load_queries();
         [[dont_unroll]] do {
-            if ((KNOB & 1) != 0) {
-                fetch_keys(tile);
-                fetch_values(tile);
-                if ((KNOB & 2) != 0) subgroupBarrier();
-            }
             multiply_keys();
-            if ((KNOB & 1) == 0) fetch_keys(tile + int(TILE_KEYS));
-            if ((KNOB & 3) == 2) subgroupBarrier();
+            fetch_keys(tile + int(TILE_KEYS));
             weigh_carefully(subgroup_tile(tile), false, 0);
             multiply_values();
             tile += int(TILE_KEYS);
-            if ((KNOB & 1) == 0) fetch_values(tile);
+            fetch_values(tile);
         } while (tile < keys_end);
     }
     join_subgroups();

@@ -3,8 +3,6 @@
 #include "matrix.glsl"
 #include "problem.glsl"
 #include "masking.glsl"
-// A load that is not known to be constant stays on its side of a barrier, and so is issued as early as it is written.
-#define KV_ACCESS workgroupcoherent readonly
 #include "chunks.glsl"
 
 layout(constant_id = 27) const uint M = 16;

@@ -30,12 +30,14 @@ void store_rows(uint r) {
         uint index = first_row + block_row(r) + matrix_row(h);
         bool writer = index < p.rows && first_column == 0 && first_column_of_lane == 0;
         float total = row_wide_sum(sum[r * LANE_ROWS + h]);
-        float factor = finish_row(row_at(index), result_start(row_at(index), split), top[r * LANE_ROWS + h], total, writer);
+        Row row = row_at(index);
+        float factor = finish_row(row, result_start(row, split), top[r * LANE_ROWS + h], total, writer);
         if (first_column_of_lane == 0) row_factor[gl_SubgroupID * M + matrix_row(h)] = factor;
     }
     REPEAT(batch, CEIL_DIV(COLUMN_TILES, STAGED_SUMS)) {
         REPEAT(d, STAGED_SUMS) if (batch * STAGED_SUMS + d < COLUMN_TILES) {
-            coopMatStore(weighted[r * COLUMN_TILES + batch * STAGED_SUMS + d], tiles, staged_at + d * N / 4, RESULT_STRIDE, ROW_MAJOR);
+            uint tile = r * COLUMN_TILES + batch * STAGED_SUMS + d;
+            coopMatStore(weighted[tile], tiles, staged_at + d * N / 4, RESULT_STRIDE, ROW_MAJOR);
         }
         subgroupBarrier();
         REPEAT(pass, CEIL_DIV(M * width, SUBGROUP)) {

@@ -10,8 +10,10 @@ MatSum weighted[ROW_TILES * COLUMN_TILES];
 float top[ROW_TILES * LANE_ROWS], sum[ROW_TILES * LANE_ROWS];  // a lane sums its own columns until the end
 float tile_sum[ROW_TILES * LANE_ROWS];
 
-// A block may have fewer rows than a matrix. The weights of the others stay 0.
-bool is_used(uint lane_row) { return BLOCK_ROWS >= M || element_place(lane_row << ROW_SHIFT) / N < BLOCK_ROWS; }
+// A block may have fewer rows than a matrix: then only a lane's first rows and elements are used.
+const uint ONE_USED_IN = CEIL_DIV(M, BLOCK_ROWS);
+const uint USED_ROWS = LANE_ROWS / ONE_USED_IN;
+const uint USED_ELEMENTS = ELEMENTS / ONE_USED_IN;
 
 void begin_softmax() {
     REPEAT(i, ROW_TILES * COLUMN_TILES) weighted[i] = MatSum(0);
@@ -42,7 +44,7 @@ void weigh_quickly() {
 }
 
 // Weighs any tile, and raises the tops to its maxima. When `mending`, weights up to `counted`, by the old tops, are in
-// the weighted values already. There is no branch here, since at each a driver may copy every matrix to other registers.
+// the weighted values already. No branch here: at each, a driver may copy every matrix to other registers.
 void weigh_carefully(int tile, bool mending, float counted) {
     REPEAT(r, ROW_TILES) {
         RowRules rules[LANE_ROWS];
@@ -61,7 +63,7 @@ void weigh_carefully(int tile, bool mending, float counted) {
                 new_top[h] = max(new_top[h], scores[c * ELEMENTS + e]);
             }
         }
-        REPEAT(h, LANE_ROWS) if (is_used(h)) {
+        REPEAT(h, USED_ROWS) {
             uint row = r * LANE_ROWS + h;
             new_top[h] = row_wide_max(new_top[h]);
             shrink[h] = weight_of(top[row], new_top[h]);
@@ -69,11 +71,11 @@ void weigh_carefully(int tile, bool mending, float counted) {
             sum[row] *= shrink[h];
         }
         MatSum factors = row_factors(shrink);
-        REPEAT(d, COLUMN_TILES) REPEAT(e, factors.length()) weighted[r * COLUMN_TILES + d][e] *= factors[e];
+        REPEAT(d, COLUMN_TILES) REPEAT(e, USED_ELEMENTS) weighted[r * COLUMN_TILES + d][e] *= factors[e];
         REPEAT(c, SCORE_TILES) {
             REPEAT(e, ELEMENTS) {
                 uint h = lane_row_of(e);
-                float weight = is_used(h) ? weight_of(scores[c * ELEMENTS + e], new_top[h]) : 0;
+                float weight = e < USED_ELEMENTS ? weight_of(scores[c * ELEMENTS + e], new_top[h]) : 0;
                 sum[r * LANE_ROWS + h] += weight;
                 if (mending) weight = clamp(weight - counted * shrink[h], 0, 1);
                 put_operand(weights[r * WEIGHT_TILES + c / PARTS], c % PARTS, e, to_operand(weight))

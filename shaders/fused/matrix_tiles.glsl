@@ -41,7 +41,9 @@ void fetch_keys(int tile, bool whole) {
     EACH_LOADER_ROW(i) {
         Slot slot = slot_of(tile + int(loader_row(i)));
         uint start = key_start(slot);
-        if (whole && PAGE_SIZE == 0) start = key_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.key_row / KV_UNIT);
+        if (whole && PAGE_SIZE == 0) {
+            start = key_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.key_row / KV_UNIT);
+        }
         REPEAT(j, KEY_PASSES) {
             fetched_keys[i * KEY_PASSES + j] = loads_below(j, KEY_CHUNKS) ? key_chunk(start, loader_vector(j)) : ZEROS;
         }
@@ -52,9 +54,12 @@ void fetch_values(int tile, bool whole) {
     EACH_LOADER_ROW(i) {
         Slot slot = slot_of(tile + int(loader_row(i)));
         uint start = value_start(slot);
-        if (whole && PAGE_SIZE == 0) start = value_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.value_row / KV_UNIT);
+        if (whole && PAGE_SIZE == 0) {
+            start = value_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.value_row / KV_UNIT);
+        }
         REPEAT(j, VALUE_PASSES) if (loads_below(j, VALUE_VECTORS)) {
-            fetched_values[i * VALUE_PASSES + j] = slot.bound ? value_chunk(start, value_index(loader_vector(j))) : ZEROS;
+            fetched_values[i * VALUE_PASSES + j] =
+                slot.bound ? value_chunk(start, value_index(loader_vector(j))) : ZEROS;
         }
     }
 }

@@ -46,7 +46,8 @@ void main() {
     Row row = Row(gl_WorkGroupID.z, gl_WorkGroupID.y, gl_WorkGroupID.x / SLICES);
     uint team = gl_LocalInvocationID.x / QUADS;
     uint quad = gl_WorkGroupID.x % SLICES * QUADS + gl_LocalInvocationID.x % QUADS;
-    uint first = (p.partials_offset + row.item * p.partials_batch + row.head * p.partials_head + row.query * p.partials_row) / 4;
+    uint first = (p.partials_offset + row.item * p.partials_batch + row.head * p.partials_head +
+                  row.query * p.partials_row) / 4;
 
     for (uint part = team; part < p.parts; part += TEAMS * AT_ONCE) {
         vec4 values[AT_ONCE];

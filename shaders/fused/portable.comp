@@ -68,7 +68,8 @@ void stage_depth_step() {
     }
     EACH_LOAD(i, KEY_LOADS, TILE_KEYS * STEP_CHUNKS) REPEAT(upper, 2) {
         uint quad = load_index(i) % STEP_CHUNKS * 2 + upper;
-        stage[STAGED_KEYS + quad * KEY_PITCH + load_index(i) / STEP_CHUNKS] = quad_in(KV_FORMAT, fetched_keys[i], upper);
+        stage[STAGED_KEYS + quad * KEY_PITCH + load_index(i) / STEP_CHUNKS] =
+            quad_in(KV_FORMAT, fetched_keys[i], upper);
     }
     barrier();
 }
@@ -121,7 +122,8 @@ void multiply_key_step(uint step) {
 // Shows each invocation's `own` to the others of its rows, who then find it at weights_of(quad) + its place across.
 void share_along_rows(float own[OWN_ROWS]) {
     REPEAT(quad, ROW_QUADS) {
-        weights[weights_of(quad) + across()] = vec4(own[quad * 4], own[quad * 4 + 1], own[quad * 4 + 2], own[quad * 4 + 3]);
+        weights[weights_of(quad) + across()] =
+            vec4(own[quad * 4], own[quad * 4 + 1], own[quad * 4 + 2], own[quad * 4 + 3]);
     }
     barrier();
 }
@@ -175,7 +177,9 @@ void store_rows() {
             Row row = row_at(first_row + own_row(r));
             uint start = result_start(row, split);
             float factor = finish_row(row, start, top[r], totals[i], first_column == 0 && across() == 0);
-            REPEAT(c, OWN_QUADS) store_quad(start, column_of(c * ACROSS + across()), weighted[r * OWN_QUADS + c], factor);
+            REPEAT(c, OWN_QUADS) {
+                store_quad(start, column_of(c * ACROSS + across()), weighted[r * OWN_QUADS + c], factor);
+            }
         }
     }
 }

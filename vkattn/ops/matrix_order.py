@@ -2,12 +2,11 @@
 
 from vkattn.dtypes import UINT32
 from vkattn.kernels.launch import launch, specialize
-from vkattn.planning.matrices import MatrixOrder, bit_order, matrix_subgroup_size, required_subgroup_size
+from vkattn.planning.matrices import BitOrder, MatrixOrder, bit_order, matrix_subgroup_size, required_subgroup_size
 from vkattn.runtime.capabilities import MatrixShape
 from vkattn.runtime.device import Device
 from vkattn.tensor import Tensor
 
-_MOST_ELEMENTS = 64
 _UNKNOWN = MatrixOrder(None, None, None)
 
 
@@ -26,16 +25,21 @@ def assume_unknown(device: Device) -> Device:
 
 def _measure(device: Device, shape: MatrixShape) -> MatrixOrder:
     lanes = matrix_subgroup_size(device.capabilities)
+    sizes = (shape.m * shape.k, shape.k * shape.n, shape.m * shape.n)
+    record = 1 + max(sizes) // lanes
     kernel = specialize(
         f"matrix_order.{'fp16' if shape.dtype == 'float16' else 'bf16'}",
-        {"local_size_x": lanes, "M": shape.m, "N": shape.n, "K": shape.k, "RECORD": _MOST_ELEMENTS + 1},
+        {"local_size_x": lanes, "M": shape.m, "N": shape.n, "K": shape.k, "RECORD": record},
         required_subgroup_size(device.capabilities),
     )
     with device.unobserved():
-        places = Tensor.empty(device, (3, lanes, _MOST_ELEMENTS + 1), UINT32)
+        places = Tensor.empty(device, (3, lanes, record), UINT32)
         launch(device, kernel, (1, 1, 1), {"places": places}, {}, loops=4096, work=1)
         tables = places.numpy().tolist()
-    sizes = (shape.m * shape.k, shape.k * shape.n, shape.m * shape.n)
-    return MatrixOrder(
-        *(bit_order([lane[1 : 1 + lane[0]] for lane in table], size) for table, size in zip(tables, sizes, strict=True))
-    )
+
+    def order(table: list[list[int]], size: int) -> BitOrder | None:
+        if any(lane[0] * lanes != size for lane in table):  # some elements are held twice
+            return None
+        return bit_order([lane[1 : 1 + lane[0]] for lane in table], size)
+
+    return MatrixOrder(*map(order, tables, sizes))

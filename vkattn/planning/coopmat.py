@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from vkattn.dtypes import FLOAT16, Q8_0
+from vkattn.dtypes import FLOAT16
 from vkattn.integers import ceil_div, round_up
 from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_subgroup_size, required_subgroup_size
 from vkattn.planning.tiling import Heads, Tiling
@@ -10,7 +10,7 @@ from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 # A lane's share of its 255 registers for tiles. Two row tiles halve the reads of shared memory, but lose by far once
 # they spill, so they get less.
-_REGISTERS = {1: 240, 2: 186}
+_REGISTERS = {1: 240, 2: 190}
 _MOST_DECODE_DIM = 128  # beyond it, a step's K and V no longer fit in registers
 
 
@@ -127,7 +127,7 @@ def tilings(capabilities: Capabilities, heads: Heads, shape: MatrixShape, order:
     layouts = [(2, 1), (4, 1), (1, 1)] if heads.rows <= 32 else [(8, 1), (4, 1), (2, 1), (1, 1)]
     choices = [(*layout, keys) for layout in layouts for keys in (64, 48, 32, 16) if keys % shape.k == 0]
     if heads.rows > 32 and in_registers:
-        choices = [(4, 2, keys) for keys in (64, 48) if keys % shape.k == 0] + choices
+        choices = [(4, 2, keys) for keys in (64, 32) if keys % shape.k == 0] + choices
     slices = list(dict.fromkeys(slice_of(most) for most in (256, 128, 64)))
     for columns in slices:
         for choice in choices:
@@ -144,12 +144,14 @@ def decode_tiling(
     assert order.b is not None and order.sums is not None
     subgroup = matrix_subgroup_size(capabilities)
     lane_rows, lane_columns = divmod(sum(2**bit for bit in order.b.lane_bits), shape.n)
-    # Rows that differ by element cost nothing if they are left out.
-    lanes_reach = max((2**bit * 2 // shape.n for bit in order.sums.lane_bits), default=1)
+    # While the last bit of an element's index is the last of its row, half the elements can be left out.
+    rows, element_bits = shape.m, list(order.sums.element_bits)
+    while rows // 2 >= heads.rows and len(element_bits) > 1 and 2 ** element_bits.pop() == rows // 2 * shape.n:
+        rows //= 2
     return Tiling(
         shader=f"decode.{_precision(heads)}",
         threads=subgroups * subgroup,
-        rows=min(max(heads.rows, lanes_reach), shape.m),
+        rows=rows,
         keys=subgroups * key_tiles * shape.k,
         columns=round_up(heads.value_dim, max(shape.n, 8 * 2 ** lane_columns.bit_count())),
         own_constants={
@@ -177,5 +179,5 @@ def decode_tilings(
     if capabilities.type == "software":
         yield decode_tiling(capabilities, heads, shape, order, 2, 1)
         return
-    for subgroups in (8, 4):
-        yield decode_tiling(capabilities, heads, shape, order, subgroups, 2 if heads.kv_dtype == Q8_0 else 1)
+    for subgroups, key_tiles in ((4, 1), (2, 1), (8, 1), (4, 2)):
+        yield decode_tiling(capabilities, heads, shape, order, subgroups, key_tiles)
