@@ -152,3 +152,18 @@ def test_guards_follow_the_results_and_nothing_else(device):
     del derived, tensor
     assert (source.numpy() == 0).all()
     assert (zeros(device).numpy() == 0).all()
+
+
+def test_to_device_feeds_a_graph_between_replays_that_do_not_wait(device):
+    zeros, value = np.zeros((1, 1, 1, 8), np.float32), vkattn.to_device(np.zeros((1, 1, 1, 8), np.float32))
+    query, cache = vkattn.to_device(zeros), vkattn.KVCache(1, 1, 8, dtype="float32", capacity=8)
+    with device.capture() as step:
+        cache.append(query, value)
+        mean = cache.attend(query)
+    for token in (1, 2, 6):
+        assert vkattn.to_device(zeros + token, out=value) is value
+        step.replay()
+    np.testing.assert_allclose(mean.numpy(), 3, rtol=1e-6)
+    for array, out in ((zeros[0], value), (zeros.astype(np.float16), value), (zeros, zeros.copy())):
+        with pytest.raises(vkattn.InvalidArgumentError, match="^out is"):
+            vkattn.to_device(array, out=out)

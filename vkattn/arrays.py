@@ -69,20 +69,27 @@ def common_device(device: Device | None, arrays: Mapping[str, object]) -> Device
     return device or default_device()
 
 
-def to_device(array: ArrayLike, device: Device | None = None) -> Tensor:
-    """Copy an array to a device. float64 becomes float32, and 64-bit integers become int32."""
+def to_device(array: ArrayLike, device: Device | None = None, *, out: Tensor | None = None) -> Tensor:
+    """Copy an array to a device. float64 becomes float32, and 64-bit integers become int32.
+
+    With `out`, the copy goes into that tensor after all earlier work: this is how a graph gets new inputs.
+    """
     source = as_array(array, "array")
+    if out is not None:
+        if not isinstance(out, Tensor):
+            raise InvalidArgumentError(f"out is {type(out).__name__}; pass a Tensor")
+        check_out(out, source.shape, device_dtype(source.dtype), {})
     if isinstance(source, Tensor):
-        if device is None or device is source.device:
+        if out is None and (device is None or device is source.device):
             return source
         source = source.numpy()
-    return upload(source, common_device(device, {}), "array")
+    return upload(source, common_device(device, {"out": out}), "array", out)
 
 
-def upload(array: HostArray, device: Device, name: str) -> Tensor:
-    """A dense copy of `array` on the device."""
+def upload(array: HostArray, device: Device, name: str, tensor: Tensor | None = None) -> Tensor:
+    """A dense copy of `array` on the device, in `tensor` if that is given."""
     dtype = device_dtype(array.dtype)
-    tensor = Tensor.empty(device, array.shape, dtype)
+    tensor = tensor or Tensor.empty(device, array.shape, dtype)
     if dtype == INT32 and array.dtype != INT32 and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
         raise InvalidArgumentError(f"{name} holds integers that do not fit in 32 bits")
     device.upload(tensor.buffer, 0, array, dtype)
