@@ -25,11 +25,11 @@ bool may_go_quickly() { return QUICK && !scores_are_adjusted(); }
 MatA queries[ROW_TILES * DEPTH_TILES];
 
 void load_queries() {
-    REPEAT(batch, CEIL_DIV(DEPTH_TILES, STAGED_TILES)) {
+    ALONG_DEPTH(batch, CEIL_DIV(DEPTH_TILES, STAGED_TILES)) {
         uint first = batch * STAGED_TILES;
         stage_queries(first);
         barrier();
-        REPEAT(r, ROW_TILES) REPEAT(d, STAGED_TILES) if (first + d < DEPTH_TILES) {
+        REPEAT(r, ROW_TILES) ALONG_DEPTH(d, STAGED_TILES) if (first + d < DEPTH_TILES) {
             uint at = block_row(r) * STAGED_STRIDE + d * K / 8;
             coopMatLoad(queries[r * DEPTH_TILES + first + d], tiles, at, STAGED_STRIDE, ROW_MAJOR);
         }
@@ -39,7 +39,7 @@ void load_queries() {
 
 void multiply_keys() {
     REPEAT(i, ROW_TILES * SCORE_TILES) products[i] = MatSum(0);
-    REPEAT(d, DEPTH_TILES) REPEAT(c, SCORE_TILES) {
+    ALONG_DEPTH(d, DEPTH_TILES) REPEAT(c, SCORE_TILES) {
         MatB keys;
         coopMatLoad(keys, tiles, c * N * KEY_STRIDE + d * K / 8, KEY_STRIDE, COLUMN_MAJOR);
         REPEAT(r, ROW_TILES) {

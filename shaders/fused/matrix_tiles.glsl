@@ -5,6 +5,13 @@ layout(constant_id = 36) const uint LOADERS_PER_ROW = 8;
 layout(constant_id = 37) const uint STAGED_TILES = 4;  // of Q's depth, on their way to registers at one time
 layout(constant_id = 38) const uint STAGED_SUMS = 4;   // matrices of a subgroup's result, on their way out
 
+// A GPU needs these loops unrolled, to keep Q in registers. lavapipe would take minutes to compile a large head so.
+#ifdef ROLLED
+#define ALONG_DEPTH(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
+#else
+#define ALONG_DEPTH REPEAT
+#endif
+
 const uint DEPTH_TILES = CEIL_DIV(HEAD_DIM, K);
 const uint KEY_VECTORS = DEPTH_TILES * K / 8;  // 16 bytes each, padded with zeros to whole matrices
 const uint VALUE_VECTORS = SLICE_COLUMNS / 8;
@@ -44,7 +51,7 @@ void fetch_keys(int tile, bool whole) {
         if (whole && PAGE_SIZE == 0) {
             start = key_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.key_row / KV_UNIT);
         }
-        REPEAT(j, KEY_PASSES) {
+        ALONG_DEPTH(j, KEY_PASSES) {
             fetched_keys[i * KEY_PASSES + j] = loads_below(j, KEY_CHUNKS) ? key_chunk(start, loader_vector(j)) : ZEROS;
         }
     }
@@ -65,7 +72,7 @@ void fetch_values(int tile, bool whole) {
 }
 
 void publish_keys() {
-    EACH_LOADER_ROW(i) REPEAT(j, KEY_PASSES) if (loads_below(j, KEY_VECTORS)) {
+    EACH_LOADER_ROW(i) ALONG_DEPTH(j, KEY_PASSES) if (loads_below(j, KEY_VECTORS)) {
         tiles[loader_place(i, j, KEY_STRIDE)] = operands_in(fetched_keys[i * KEY_PASSES + j]);
     }
 }
@@ -79,7 +86,7 @@ void publish_values() {
 // Copies STAGED_TILES of the depth of the block's queries, from tile `first` on.
 void stage_queries(uint first) {
     const uint width = STAGED_TILES * K / 8;
-    REPEAT(pass, CEIL_DIV(BLOCK_ROWS * width, THREADS)) {
+    ALONG_DEPTH(pass, CEIL_DIV(BLOCK_ROWS * width, THREADS)) {
         uint place = pass * THREADS + gl_LocalInvocationID.x;
         uint index = first * K / 8 + place % width;
         uvec4 operands = query_chunk(row_at(first_row + place / width), min(index, KEY_CHUNKS - 1)).low;

@@ -47,7 +47,9 @@ def _tuning_key(route: str, heads: Heads) -> str:
 
 def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) -> tuple[str, Heads, Tiling]:
     group, queries = q.shape[1] // k.shape[1], q.shape[2]
-    routes = auto_routes(device.capabilities, queries, group, q.dtype, k.dtype) if kernel == "auto" else [kernel]
+    routes = [kernel]
+    if kernel == "auto":
+        routes = auto_routes(device.capabilities, queries, group, q.shape[3], q.dtype, k.dtype)
     plans = tuning.plans(device)
     for route in routes:
         heads = Heads(q.shape[3], value_dim, q.dtype, k.dtype, row_class(route, queries * group))
@@ -84,19 +86,22 @@ def _tilings(device: Device, route: str, heads: Heads) -> list[Tiling]:
 def _is_trusted(device: Device, route: str, heads: Heads, tiling: Tiling) -> bool:
     def check() -> bool:
         dtype = heads.q_dtype if "M" in tiling.own_constants else FLOAT16
-        sample = Heads(32, 32, dtype, dtype, row_class(route, 256 if route == "coopmat" else 4))
-        alike = next(other for other in _tilings(device, route, sample) if other.shader == tiling.shader)
-        return _gives_known_values(device, alike, dtype)
+        rows = row_class(route, 256 if route == "coopmat" else 4)
+        samples = ((size, _tilings(device, route, Heads(size, size, dtype, dtype, rows))) for size in (16, 40))
+        size, alike = next(
+            (size, each) for size, offered in samples for each in offered if each.shader == tiling.shader
+        )
+        return _gives_known_values(device, alike, dtype, size)
 
     family = tiling.shader + ("" if tiling.own_constants.get("IN_REGISTERS", True) else " (any element order)")
     return self_test.passes(device, family, check)
 
 
-def _gives_known_values(device: Device, tiling: Tiling, dtype: DType) -> bool:
+def _gives_known_values(device: Device, tiling: Tiling, dtype: DType, size: int) -> bool:
     """A causal call with ragged edges and several tiles of keys, where a misplaced element shows."""
     random = np.random.default_rng(0)
     keys = 3 * tiling.keys + 5
-    shapes = ((1, 2, tiling.rows // 2 + 1, 32), (1, 1, keys, 32), (1, 1, keys, 32))
+    shapes = ((1, 2, tiling.rows // 2 + 1, size), (1, 1, keys, size), (1, 1, keys, size))
     q, k, v = (random.standard_normal(shape).astype(dtype) for shape in shapes)
     out = upload(np.full(q.shape, np.nan, dtype), device, "out")
     resident_q, resident_k, resident_v = (upload(array, device, "sample") for array in (q, k, v))

@@ -86,8 +86,9 @@ def tiling(
         row_passes = ceil_div(keys * loaders, threads)
         return row_passes * (ceil_div(depth_tiles * shape.k // 8, loaders) + ceil_div(columns // 8, loaders))
 
+    rolled = capabilities.type == "software" and heads.head_dim > 16 and heads.q_dtype == FLOAT16
     return Tiling(
-        shader=f"coopmat.{_precision(heads)}",
+        shader=f"coopmat.{_precision(heads)}" + ".rolled" * rolled,
         threads=threads,
         rows=rows,
         keys=keys,
@@ -99,7 +100,8 @@ def tiling(
             "STAGED_SUMS": _even_share(columns // shape.n, spare // (subgroups * shape.m * shape.n * 4)),
             "QUICK": capabilities.type != "software" or heads.head_dim <= 32,  # it doubles the time to compile
         },
-        loops_per_tile=8 * subgroup,  # a driver may emulate a load or a product with a loop over the subgroup
+        # A driver may emulate a load or a product with a loop over the subgroup.
+        loops_per_tile=8 * subgroup + 6 * depth_tiles * rolled,
         resident=max(1, 256 // threads),
         subgroup_size=required_subgroup_size(capabilities),
     )

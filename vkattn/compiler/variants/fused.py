@@ -4,6 +4,7 @@ from vkattn.compiler.variant import Variant
 
 VARIANTS: tuple[Variant, ...] = (
     Variant("coopmat.fp16", "fused/coopmat.comp", target="vulkan1.3"),
+    Variant("coopmat.fp16.rolled", "fused/coopmat.comp", {"ROLLED": 1}, target="vulkan1.3"),
     Variant("coopmat.bf16", "fused/coopmat.comp", {"BF16": 1}, target="vulkan1.3"),
     Variant("portable", "fused/portable.comp"),
     Variant("decode", "fused/decode.comp"),
