@@ -11,6 +11,10 @@ from vkattn.ops.attention import attention
 
 __all__ = ["Attention"]
 
+# The matrix units take weights rounded to 16 bits. Over a few keys that does not average out, and can use up the
+# one step of fp16 that ONNX's conformance tolerance allows; nor is there any speed to gain.
+_FEWEST_MATRIX_KEYS = 64
+
 
 class Attention(OpRun):
     """The operator of opsets 23 to 25, but for its debugging output, `qk_matmul_output`.
@@ -69,6 +73,7 @@ class Attention(OpRun):
             window=(_bound(left_window_size), _bound(right_window_size)),
             softcap=softcap if softcap and softcap > 0 else None,
             layout="bshd" if flat else "bhsd",
+            kernel="portable" if keys < _FEWEST_MATRIX_KEYS else "auto",
         )
         return y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]) if flat else y, present_key, present_value
 
