@@ -5,6 +5,7 @@ from typing import NamedTuple
 from vkattn.compiler.module import Scalar
 from vkattn.dtypes import FORMATS, Q8_0, DType
 from vkattn.integers import ceil_div, halves, round_up
+from vkattn.kernels.copy import dense
 from vkattn.kernels.launch import launch, row_strides, specialize
 from vkattn.tensor import Tensor
 
@@ -31,7 +32,7 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tens
 
     An item without room is left alone, and sets the flag that follows the B lengths.
     """
-    device = k.device
+    device, counts = k.device, counts and dense(counts)
     limits = device.capabilities.limits
     items, _, tokens, head_dim = k.shape
     threads = min(256, limits.workgroup_invocations, limits.workgroup_size[0])
@@ -79,7 +80,8 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tens
         return
     for part in parts:
         run(part, advance=False)
-    for part in _bindable(_Part(*(array.narrow(1, 0, 0) for array in whole[:4]))):  # type: ignore[attr-defined]
+    no_heads = [array.narrow(1, 0, 0) for array in (k, v, k_cache, v_cache)]
+    for part in _bindable(_Part(no_heads[0], no_heads[1], no_heads[2], no_heads[3])):
         run(part, advance=True)
 
 

@@ -16,9 +16,9 @@ from vkattn.arrays import (
 )
 from vkattn.dtypes import FLOAT32, HOST_FLOATS, INT32, device_dtype
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
-from vkattn.ops import routing
+from vkattn.ops import prepared, routing
 from vkattn.ops.attention_options import Options, check_flag, check_options
-from vkattn.planning.routes import ROUTES
+from vkattn.planning.routes import FUSED_ROUTES, ROUTES
 from vkattn.runtime.device import Device
 from vkattn.tensor import Shape, Tensor
 
@@ -77,6 +77,35 @@ def attention(
             the same answer or raises `UnsupportedError`.
         device: By default that of the `Tensor`s, or else `default_device()`.
     """
+    arrays = (q, k, v, mask, bias, q_offset, kv_lens, sinks, alibi_slopes, block_table, out)
+    settings = (causal, scale, window, softcap, layout, return_lse, kernel, device)
+    if is_fused(kernel) and isinstance(q, Tensor):
+        with q.device.operation():
+            return prepared.call(q.device, _attention, *arrays, *settings)
+    return _attention(*arrays, *settings)
+
+
+def _attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    mask: ArrayLike,
+    bias: ArrayLike,
+    q_offset: ArrayLike,
+    kv_lens: ArrayLike,
+    sinks: ArrayLike,
+    alibi_slopes: ArrayLike,
+    block_table: ArrayLike,
+    out: ArrayLike,
+    causal: bool,
+    scale: float | None,
+    window: tuple[int | None, int | None] | None,
+    softcap: float | None,
+    layout: str,
+    return_lse: bool,
+    kernel: str,
+    device: Device | None,
+) -> Any:
     like = q
     q, k, v = (head_major(value, name, layout) for name, value in (("q", q), ("k", k), ("v", v)))
     _check_shapes(q, k, v, layout, paged=block_table is not None)
@@ -116,9 +145,7 @@ def attend(
     kernel: str,
     device: Device | None,
 ) -> Any:
-    """The rest of a call, once q, k, v (in "bhsd" order) and the options are checked. `like` is q as it was given."""
-    if kernel != "auto" and kernel not in ROUTES:
-        raise InvalidArgumentError(f"kernel is {kernel!r}; use 'auto' or one of {', '.join(map(repr, ROUTES))}")
+    """The rest of a call, once q, k, v (in "bhsd" order), `options` and `kernel` are checked. `like` is q as given."""
     return_lse = check_flag(return_lse, "return_lse")
     batch, heads, queries, _ = q.shape
     shape = (batch, heads, queries, value_dim) if layout == "bhsd" else (batch, queries, heads, value_dim)
@@ -143,9 +170,16 @@ def attend(
         return answer if lse is None else (answer, deliver(lse, like))
 
 
+def is_fused(kernel: str) -> bool:
+    """Whether `kernel`, which is checked here, leads to a fused kernel and not to a ported one."""
+    if not isinstance(kernel, str) or (kernel != "auto" and kernel not in ROUTES):
+        raise InvalidArgumentError(f"kernel is {kernel!r}; use 'auto' or one of {', '.join(map(repr, ROUTES))}")
+    return kernel == "auto" or kernel in FUSED_ROUTES
+
+
 def head_major(value: ArrayLike, name: str, layout: str) -> Array:
     """One of q, k and v as a float array in "bhsd" order."""
-    if layout not in ("bhsd", "bshd"):
+    if not isinstance(layout, str) or layout not in ("bhsd", "bshd"):
         raise InvalidArgumentError(f'layout is {layout!r}; use "bhsd" or "bshd"')
     array = as_array(value, name)
     if array.ndim != 4:

@@ -48,8 +48,8 @@ class CacheLengths:
             self.read()
         if self._overflowed:
             raise InvalidArgumentError(
-                f"a replayed step found the KVCache full at {self.capacity:,} tokens, so its results lack the new ones; "
-                "truncate or reset the cache, and give it a larger capacity before capturing"
+                f"a replayed step found the KVCache full at {self.capacity:,} tokens, so its results lack the new "
+                "ones; truncate or reset the cache, and give it a larger capacity before capturing"
             )
 
     def _follow(self, lengths: HostArray, *, exact: bool) -> None:

@@ -10,17 +10,18 @@ from vkattn.dtypes import DEVICE_FLOATS, INT32, Q8_0, UINT32, DType, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integers import round_up
 from vkattn.kernels.append import append, row_size
-from vkattn.kernels.copy import copy, dense
-from vkattn.ops.attention import attend, check_head_dim, check_size, head_major
+from vkattn.kernels.copy import copy
+from vkattn.ops import prepared
+from vkattn.ops.attention import attend, check_head_dim, check_size, head_major, is_fused
 from vkattn.ops.attention_options import MOST_TOKENS, check_integers, check_options, is_integer
 from vkattn.ops.cache_lengths import CacheLengths
-from vkattn.planning.routes import FUSED_ROUTES
 from vkattn.runtime.device import Device
 from vkattn.runtime.graph import Graph
 from vkattn.tensor import Tensor, dense_strides
 
 _FIRST_CAPACITY = 256
 _KEY_STEP = 256  # plans are made for lengths rounded up to this, and so serve many steps
+_OPTIONS = ("mask", "bias", "scale", "q_offset", "window", "softcap", "sinks", "alibi_slopes")
 
 
 class KVCache:
@@ -88,15 +89,15 @@ class KVCache:
         device = common_device(self.device, {"k": k, "v": v, "counts": counts})
         if tokens == 0:
             return
-        with device.operation():
+        with device.operation(submit=False):  # only a later call can tell, and one submission costs less than two
             graph = device.capturing
             added = counts.astype(np.int64) if isinstance(counts, np.ndarray) else tokens
             self._make_room(added, counts if graph is None else None)
-            on_device = upload(counts, device, "counts") if isinstance(counts, np.ndarray) else counts
+            on_device = upload(counts.astype(INT32), device, "counts") if isinstance(counts, np.ndarray) else counts
             new_k, new_v = resident(k, device, "k"), resident(v, device, "v")
             lengths, exact = self._lengths, not isinstance(counts, Tensor)
             try:
-                append(new_k, new_v, self._k, self._v, lengths.with_flag, on_device and dense(on_device, INT32))
+                prepared.call(device, append, new_k, new_v, self._k, self._v, lengths.with_flag, on_device)
                 if graph is None:
                     lengths.advance(added, exact=exact)
             except BaseException:
@@ -123,33 +124,24 @@ class KVCache:
         `options` are those of `attention`, but for `kv_lens` and `block_table`. `layout` applies to q and the result.
         The last axis of a mask or bias is at least the longest length; inside `capture()`, the capacity.
         """
-        like, q = q, head_major(q, "q", layout)
-        batch, heads, queries, head_dim = q.shape
-        if batch != self.batch or heads % self.kv_heads or head_dim != self.head_dim:
-            raise InvalidArgumentError(
-                f"q has {batch} items and {heads} heads of size {head_dim}; this cache needs {self.batch} items and "
-                f"a multiple of {self.kv_heads} heads of size {self.head_dim}"
-            )
-        device = common_device(options.pop("device", None), {"the cache": self._k})
-        for name in ("kv_lens", "block_table"):
-            if options.pop(name, None) is not None:
-                raise InvalidArgumentError(f"{name} is given, but a KVCache knows its own tokens; leave it out")
+        fused, device = is_fused(kernel), self.device
+        if options:
+            options = self._own_options(options)
         with device.operation():
             graph = device.capturing
             # The ported kernels take no lengths, so they serve a cache whose items are equally long.
-            uniform = kernel not in ("auto", *FUSED_ROUTES) and graph is None and np.ptp(self._lengths.read()) == 0
-            keys = self._lengths.longest_bound if uniform else self._keys_for(options)
-            for name in ("mask", "bias") if uniform else ():
-                if options.get(name) is not None:
-                    options[name] = _first_keys(as_array(options[name], name), keys)
-            checked = check_options((batch, heads, queries, keys), head_dim, causal=causal, **options)
-            checked.kv_lens = None if uniform else self._lengths.on_device
+            uniform = not fused and graph is None and np.ptp(self._lengths.read()) == 0
+            keys = self._fit_terms(options, self._lengths.longest_bound if uniform else self._keys_covered())
+            lengths = None if uniform else self._lengths.on_device
+            stored = (self._k, self._v, lengths, keys, self.head_dim, self.value_dim)
+            call = (q, out, causal, layout, return_lse, kernel)
+            if fused:
+                result = prepared.call(device, _attend_stored, *stored, *call, **options)
+            else:
+                result = _attend_stored(*stored, *call, **options)
             if graph is not None:
                 self._join(graph)
-            k, v = self._k.narrow(2, 0, keys), self._v.narrow(2, 0, keys)
-            if self._stored != Q8_0:
-                k, v = k.narrow(3, 0, self.head_dim), v.narrow(3, 0, self.value_dim)
-            return attend(like, q, k, v, self.value_dim, keys, checked, layout, return_lse, out, kernel, device)
+            return result
 
     def truncate(self, length: ArrayLike) -> None:
         """Drop the tokens from `length` on: an int, or one per item. An item that is shorter stays as it is."""
@@ -220,18 +212,35 @@ class KVCache:
                 copy(*(_words(storage).narrow(2, 0, lengths.longest_bound) for storage in (old, new)))
         self._k, self._v, lengths.capacity = *grown, capacity
 
-    def _keys_for(self, options: dict[str, Any]) -> int:
-        """How many slots a call covers: a mask's width if there is one, and at least the longest length."""
-        capturing = self.device.capturing is not None
-        for name in ("mask", "bias"):
-            shape = () if options.get(name) is None else as_array(options[name], name).shape
-            if shape and shape[-1] != 1:
-                least = self.capacity if capturing else int(self._lengths.read().max())
-                if not least <= shape[-1] <= self.capacity:
-                    wanted = f"{least:,}" if least == self.capacity else f"{least:,} to {self.capacity:,}"
-                    raise InvalidArgumentError(f"{name} covers {shape[-1]:,} keys; this cache needs {wanted}")
-                return int(shape[-1])
-        return self.capacity if capturing else min(self.capacity, round_up(self._lengths.longest_bound, _KEY_STEP))
+    def _own_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Those that are set, once it is certain that a cache takes them."""
+        for name, value in options.items():
+            if name == "device":
+                common_device(value, {"the cache": self._k})
+            elif name in ("kv_lens", "block_table"):
+                if value is not None:
+                    raise InvalidArgumentError(f"{name} is given, but a KVCache knows its own tokens; leave it out")
+            elif name not in _OPTIONS:
+                raise InvalidArgumentError(f"{name} is not an option of attend; its others are {', '.join(_OPTIONS)}")
+        return {name: value for name, value in options.items() if name in _OPTIONS and value is not None}
+
+    def _keys_covered(self) -> int:
+        if self.device.capturing is not None:
+            return self.capacity
+        return min(self.capacity, round_up(self._lengths.longest_bound, _KEY_STEP))
+
+    def _fit_terms(self, options: dict[str, Any], keys: int) -> int:
+        """Bring `keys`, and the mask and bias among `options`, to the width of the narrowest, and return it."""
+        terms = {name: as_array(options[name], name) for name in ("mask", "bias") if name in options}
+        for name, term in terms.items():
+            if term.ndim and term.shape[-1] != 1 and term.shape[-1] < keys:
+                keys = term.shape[-1]
+                least = self.capacity if self.device.capturing else int(self._lengths.read().max())
+                if keys < least:
+                    raise InvalidArgumentError(f"{name} covers {keys:,} keys; this cache needs at least {least:,}")
+        for name, term in terms.items():
+            options[name] = _first_keys(term, keys)
+        return keys
 
     def _join(self, graph: Graph) -> None:
         """A graph is tied to the memory that the cache has now, and must tell when that ran out."""
@@ -247,6 +256,38 @@ class KVCache:
     def _refuse_in_capture(self, method: str) -> None:
         if self.device.capturing is not None:
             raise InvalidArgumentError(f"{method} cannot be captured; call it between replays")
+
+
+def _attend_stored(
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor | None,
+    keys: int,
+    head_dim: int,
+    value_dim: int,
+    like: ArrayLike,
+    out: ArrayLike,
+    causal: bool,
+    layout: str,
+    return_lse: bool,
+    kernel: str,
+    **options: Any,
+) -> Any:
+    """The part of `KVCache.attend` that depends on its arguments alone. It covers the first `keys` slots."""
+    q = head_major(like, "q", layout)
+    batch, heads, queries, _ = q.shape
+    if batch != k.shape[0] or heads % k.shape[1] or q.shape[3] != head_dim:
+        raise InvalidArgumentError(
+            f"q has {batch} items and {heads} heads of size {q.shape[3]}; this cache needs {k.shape[0]} items and "
+            f"a multiple of {k.shape[1]} heads of size {head_dim}"
+        )
+    checked = check_options((batch, heads, queries, keys), head_dim, causal=causal, **options)
+    checked.kv_lens = lengths
+    common_device(None, {"the cache": k, "q": q, "out": out, **checked.arrays()})
+    k, v = k.narrow(2, 0, keys), v.narrow(2, 0, keys)
+    if k.dtype != Q8_0:
+        k, v = k.narrow(3, 0, head_dim), v.narrow(3, 0, value_dim)
+    return attend(like, q, k, v, value_dim, keys, checked, layout, return_lse, out, kernel, k.device)
 
 
 def stored_tokens(cache: KVCache, tokens: int) -> tuple[Tensor, Tensor]:
@@ -279,7 +320,7 @@ def _on_host(array: Array) -> HostArray:
 
 
 def _first_keys(term: Array, keys: int) -> Array:
-    if not term.ndim or term.shape[-1] <= max(keys, 1):
+    if not term.ndim or term.shape[-1] in (1, keys):
         return term
     return term.narrow(term.ndim - 1, 0, keys) if isinstance(term, Tensor) else term[..., :keys]
 

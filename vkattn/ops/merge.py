@@ -30,6 +30,8 @@ def merge_states(
     values = {f"outputs[{i}]": head_major(part, f"outputs[{i}]", layout) for i, part in enumerate(outputs)}
     logs = {f"lses[{i}]": as_array(part, f"lses[{i}]") for i, part in enumerate(lses)}
     first = values["outputs[0]"]
+    if first.shape[3] == 0:
+        raise InvalidArgumentError("outputs[0] has a head size of 0; it must be at least 1")
     for name, part in values.items():
         if (part.shape, part.dtype) != (first.shape, first.dtype):
             raise InvalidArgumentError(f"{name} differs from outputs[0] in shape or dtype; they must all agree")

@@ -25,7 +25,8 @@ def _decide(device: Device, family: str, check: Callable[[], bool]) -> bool:
     if not passed:
         warnings.warn(
             f"vkattn's {family} kernels gave a wrong result on {device.name} ({capabilities.driver}) and are turned "
-            f"off. Please report the output of `vkattn check`. To try again, delete {disk_cache.path(capabilities, _FILE)}",
+            f"off. Please report the output of `vkattn check`. "
+            f"To try again, delete {disk_cache.path(capabilities, _FILE)}",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -75,7 +75,7 @@ def matrix_shape(capabilities: Capabilities, dtype: str) -> MatrixShape | None:
         if shape.dtype == dtype
         and all(size in (8, 16, 32, 64) for size in (shape.m, shape.n, shape.k))
         and shape.k % shape.n == 0
-        and shape.m * shape.n >= 2 * matrix_subgroup_size(capabilities)
+        and 2 <= shape.m * shape.n / matrix_subgroup_size(capabilities) <= 64  # a lane's share of the sums
     ]
     # With n = k one product's sums are the next one's operand.
     return min(usable, key=lambda s: (s.n != s.k, abs(s.k - 16), abs(s.m - 16), abs(s.n - 16)), default=None)

@@ -37,6 +37,7 @@ T = TypeVar("T")
 class _Observers(threading.local):
     graph: Graph | None = None
     profiles: tuple[Profile, ...] = ()
+    listener: Callable[[Dispatch], None] | None = None
 
 
 def _serialized(method: Callable[Concatenate[Device, P], T]) -> Callable[Concatenate[Device, P], T]:
@@ -157,15 +158,18 @@ class Device:
     # What follows is for the layers above, and is not public.
 
     @contextmanager
-    def operation(self) -> Iterator[None]:
-        """Hold the device for one call. The end of the outermost one submits its work, without waiting."""
+    def operation(self, *, submit: bool = True) -> Iterator[None]:
+        """Hold the device for one call. The end of the outermost one submits its work, without waiting.
+
+        Without `submit`, the work may wait to go out with the next call's.
+        """
         with self._lock:
             if self._fault:
                 raise self._error()
             self._depth += 1
             try:
                 yield
-                if self._depth == 1 and not self._fault:
+                if submit and self._depth == 1 and not self._fault:
                     self.dispatcher.flush()
             except DeviceLostError as error:
                 self._fault = (DeviceLostError, str(error))
@@ -178,6 +182,14 @@ class Device:
         """Run work now, outside any capture or profile."""
         with self._observed_by(None, ()), self.operation():
             yield
+
+    def overhear(self, action: Callable[[], T], listener: Callable[[Dispatch], None]) -> T:
+        """`action()`, with `listener` shown each of its dispatches, but for the unobserved ones."""
+        try:
+            self._observers.listener = listener
+            return action()
+        finally:
+            self._observers.listener = None
 
     @property
     def capturing(self) -> Graph | None:
@@ -264,6 +276,8 @@ class Device:
     @_serialized
     def dispatch(self, dispatch: Dispatch) -> None:
         observers = self._observers
+        if observers.listener is not None:
+            observers.listener(dispatch)
         if observers.graph is not None:
             observers.graph._dispatches.append(dispatch)
             return
@@ -301,12 +315,12 @@ class Device:
     @contextmanager
     def _observed_by(self, graph: Graph | None, profiles: tuple[Profile, ...]) -> Iterator[None]:
         observers = self._observers
-        before = observers.graph, observers.profiles
+        before = observers.graph, observers.profiles, observers.listener
         try:
-            observers.graph, observers.profiles = graph, profiles
+            observers.graph, observers.profiles, observers.listener = graph, profiles, None
             yield
         finally:
-            observers.graph, observers.profiles = before
+            observers.graph, observers.profiles, observers.listener = before
 
     def _refuse_read_in_capture(self) -> None:
         if self._observers.graph is not None:

@@ -1,0 +1,132 @@
+"""Remembers the dispatches of calls on `Tensor`s, so that a like call only has to bind its own buffers.
+
+Checking and planning a call takes far longer than a decode step runs. Both depend only on its signature: the scalars,
+the layout of each tensor, and which tensors share a buffer. A call that raises is never remembered.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from vkattn.dtypes import DType
+from vkattn.ops import tuning
+from vkattn.runtime.device import Device
+from vkattn.runtime.dispatcher import Buffer, BufferRange, Dispatch, Resource
+from vkattn.tensor import Shape, Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MOST_CALLS = 256
+_MOST_DISPATCHES = 4  # a call with more runs for long, and must not hold all its scratch memory at once
+_SCALARS = frozenset({type(None), bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64})
+
+
+def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """`function(*args, **kwargs)`, or its dispatches from an earlier time. The caller holds `device.operation()`.
+
+    The function keeps no state, binds no images, and returns None, a `Tensor` or a tuple of them. Any buffer that it
+    writes, but for its arguments', is one that it has just allocated.
+    """
+    arguments = (*args, *kwargs.values())
+    buffers: list[Buffer] = []
+    signature = _signature(device, arguments, buffers)
+    if signature is None:
+        return function(*args, **kwargs)
+    key = (function, signature, *kwargs)
+    known: dict[Hashable, _Prepared] = tuning.plans(device).setdefault("prepared calls", {})
+    result: T
+    if (prepared := known.get(key)) is not None:
+        result = prepared.run(device, arguments, buffers)
+        return result
+
+    dispatches: list[Dispatch] = []
+
+    def keep(dispatch: Dispatch) -> None:
+        if len(dispatches) <= _MOST_DISPATCHES:
+            dispatches.append(dispatch)
+
+    result = device.overhear(lambda: function(*args, **kwargs), keep)
+    if 0 < len(dispatches) <= _MOST_DISPATCHES:
+        if len(known) >= _MOST_CALLS:
+            del known[next(iter(known))]
+        known[key] = _Prepared(dispatches, result, arguments, buffers)
+    return result
+
+
+def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Hashable:
+    """None if an argument is anything but a scalar, a tuple of them, `device` or a tensor on it. Fills `buffers`."""
+    parts: list[Hashable] = []
+    for value in arguments:
+        kind = type(value)
+        if value is None:
+            parts.append(None)
+        elif kind is Tensor and value.device is device:
+            buffer = value.buffer
+            if buffer not in buffers:
+                buffers.append(buffer)
+            parts.append((value.shape, value.strides, value.offset, value.dtype, buffer.nbytes, buffers.index(buffer)))
+        elif kind in _SCALARS:
+            parts.append((kind, value))  # 1, 1.0 and True are equal, but not equally welcome
+        elif value is device:
+            parts.append(Device)
+        elif kind is tuple and (inner := _signature(device, value, buffers)) is not None:
+            parts.append((kind, inner))
+        else:
+            return None
+    return tuple(parts)
+
+
+class _Binding(NamedTuple):
+    position: int  # among the dispatch's resources
+    buffer: int  # among the call's buffers: the arguments', then those that it allocates
+    offset: int
+    nbytes: int
+
+
+class _NewTensor(NamedTuple):
+    buffer: int
+    layout: tuple[DType, Shape, Shape, int]
+
+
+class _Prepared:
+    """A call's dispatches and results without its buffers. It keeps only those that are constants."""
+
+    def __init__(self, dispatches: list[Dispatch], result: Any, arguments: Sequence[Any], given: list[Buffer]) -> None:
+        buffers = given.copy()
+        self._steps = [_unbound(dispatch, buffers) for dispatch in dispatches]
+        self._allocations = [buffer.nbytes for buffer in buffers[len(given) :]]
+        self._returns_tuple = isinstance(result, tuple)
+        self._results: list[int | _NewTensor] = []  # an int is the position of an argument
+        for tensor in result if self._returns_tuple else filter(None, [result]):
+            position = next((index for index, argument in enumerate(arguments) if argument is tensor), None)
+            layout = (tensor.dtype, tensor.shape, tensor.strides, tensor.offset)
+            self._results.append(_NewTensor(buffers.index(tensor.buffer), layout) if position is None else position)
+
+    def run(self, device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Any:
+        buffers += map(device.allocate, self._allocations)
+        for (kernel, constants, push, groups, work), bindings in self._steps:
+            resources = list(constants)
+            for position, buffer, offset, nbytes in bindings:
+                resources[position] = BufferRange(buffers[buffer], offset, nbytes)
+            device.dispatch(Dispatch(kernel, tuple(resources), push, groups, work))
+        results = [
+            arguments[result] if isinstance(result, int) else Tensor(device, buffers[result.buffer], *result.layout)
+            for result in self._results
+        ]
+        return tuple(results) if self._returns_tuple else results[0] if results else None
+
+
+def _unbound(dispatch: Dispatch, buffers: list[Buffer]) -> tuple[Dispatch, list[_Binding]]:
+    """`dispatch` without the call's `buffers`, and where they go. Those that it is the first to write join them."""
+    constants: list[Resource | None] = list(dispatch.resources)
+    bindings = []
+    for position, (binding, resource) in enumerate(zip(dispatch.kernel.module.bindings, constants, strict=True)):
+        if isinstance(resource, BufferRange):
+            if binding.written and resource.buffer not in buffers:
+                buffers.append(resource.buffer)
+            if resource.buffer in buffers:
+                bindings.append(_Binding(position, buffers.index(resource.buffer), resource.offset, resource.nbytes))
+                constants[position] = None
+    return dispatch._replace(resources=tuple(constants)), bindings
