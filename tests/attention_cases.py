@@ -1,4 +1,10 @@
-"""Shared by the attention tests: inputs, and a comparison that also sees which kernel ran and what it left unwritten."""
+"""Shared by the attention tests: inputs, and a comparison that also sees which kernel ran and what it left unwritten.
+
+A software driver takes seconds over each pipeline. So tests keep to `qkv`'s defaults and `run` where they can, and
+share the few pipelines that those need; the cases that need their own are marked `once` or `gpu`.
+"""
+
+import contextlib
 
 import ml_dtypes
 import numpy as np
@@ -10,14 +16,13 @@ from vkattn import reference
 from vkattn.planning.routes import has_matrices_for
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-FUSED = ("coopmat", "portable", "decode")
 
 
 def normal(*shape, dtype=FP32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32).astype(dtype)
 
 
-def qkv(batch=1, heads=2, kv_heads=None, queries=9, keys=21, dim=16, value_dim=None, dtype=FP16):
+def qkv(batch=1, heads=2, kv_heads=None, queries=9, keys=21, dim=8, value_dim=None, dtype=FP16):
     kv_heads = kv_heads or heads
     return (
         normal(batch, heads, queries, dim, dtype=dtype, seed=1),
@@ -26,9 +31,31 @@ def qkv(batch=1, heads=2, kv_heads=None, queries=9, keys=21, dim=16, value_dim=N
     )
 
 
-def skip_unless_supported(device, kernel, dtype=FP16):
-    if kernel == "coopmat" and not has_matrices_for(device.capabilities, np.dtype(dtype), np.dtype(dtype)):
-        pytest.skip(f"no cooperative matrices for {np.dtype(dtype).name}")
+def is_software(device):
+    return device.capabilities.type == "software"
+
+
+def on_gpu(*values):
+    """A case of a parametrized test that is not worth a software driver's time."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def once(*values):
+    return pytest.param(*values, marks=pytest.mark.once)
+
+
+def dtypes_of(device, kernel):
+    if kernel == "coopmat":
+        return [dtype for dtype in (FP16, BF16) if has_matrices_for(device.capabilities, dtype, dtype)]
+    return [FP32, FP16, BF16]
+
+
+@contextlib.contextmanager
+def refused(device, match, error=vkattn.InvalidArgumentError):
+    """The block must raise `error` before it dispatches anything."""
+    with device.profile() as profile, pytest.raises(error, match=match):
+        yield
+    assert not profile.records
 
 
 def kernels_in(profile):
@@ -57,10 +84,35 @@ def check(device, kernel, q, k, v, **options):
     return got
 
 
+def every_option(batch, heads, queries, keys):
+    """All of attention's options that a cache takes, but for positions."""
+    return {
+        "mask": normal(batch, 1, queries, keys, seed=4) > -1,
+        "bias": normal(heads, queries, keys, seed=5),
+        "causal": True,
+        "scale": 0.3,
+        "window": (keys // 2, None),
+        "softcap": 5.0,
+        "sinks": normal(heads, seed=6),
+        "alibi_slopes": (0.5 ** np.arange(4, heads + 4)).astype(FP32),
+    }
+
+
+def paged(k, v, page_size):
+    """(k pool, v pool, table): the pages shuffled, and a spare one of NaN among them."""
+    batch, heads, keys, _ = k.shape
+    count = batch * keys // page_size
+    table = np.random.default_rng(0).permutation(count + 1)[:count].reshape(batch, -1)
+    pools = [np.full((count + 1, heads, page_size, array.shape[3]), np.nan, array.dtype) for array in (k, v)]
+    for pool, array in zip(pools, (k, v), strict=True):
+        pool[table] = array.reshape(batch, heads, -1, page_size, array.shape[3]).swapaxes(1, 2)
+    return *pools, table
+
+
 @st.composite
-def options_for(draw, batch, heads, queries, keys):
+def options_for(draw, batch, heads, queries, keys, salt=b""):
     """Any mix of attention's options, each present about a third of the time."""
-    random = np.random.default_rng(draw(st.integers(0, 2**16)))
+    random = np.random.default_rng([draw(st.integers(0, 2**16)), *salt])
 
     def sometimes():
         return random.random() < 0.35

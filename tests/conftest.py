@@ -17,6 +17,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vkattn
+from vkattn.ops.matrix_order import assume_unknown
+from vkattn.planning.routes import FUSED_ROUTES, attention_kernels
 
 LANE = os.environ.get("VKATTN_LANE", "")
 MARKERS = {
@@ -134,6 +136,23 @@ def make_device(validation_messages):
     yield make
     for device in opened:
         device.close()
+
+
+@pytest.fixture(params=FUSED_ROUTES)
+def fused(request, device):
+    """The name of each fused attention kernel that the device has."""
+    if request.param not in attention_kernels(device.capabilities):
+        pytest.skip("no cooperative matrices")
+    return request.param
+
+
+@pytest.fixture(params=[*FUSED_ROUTES, "coopmat, any order"])
+def target(request, device, make_device):
+    """(device, kernel) for each fused attention kernel, and for the variant that knows no element order."""
+    kernel = request.param.split(",")[0]
+    if kernel not in attention_kernels(device.capabilities):
+        pytest.skip("no cooperative matrices")
+    return (device if kernel == request.param else assume_unknown(make_device())), kernel
 
 
 @pytest.fixture

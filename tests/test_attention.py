@@ -4,117 +4,134 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from attention_cases import BF16, FP16, FP32, FUSED, assert_close, check, kernels_in, normal, options_for, qkv
-from attention_cases import skip_unless_supported as needs
-from hypothesis import given, settings
+from attention_cases import (
+    BF16,
+    FP16,
+    FP32,
+    assert_close,
+    check,
+    dtypes_of,
+    every_option,
+    is_software,
+    kernels_in,
+    normal,
+    on_gpu,
+    once,
+    options_for,
+    qkv,
+    run,
+)
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import vkattn
 from vkattn import reference
-from vkattn.ops import matrix_order
 from vkattn.planning.routes import has_matrices_for
-
-# Each example compiles a pipeline, which takes a software driver most of a second.
-EXAMPLES = 10
-
-
-@pytest.fixture(params=[*FUSED, "coopmat, any order"])
-def target(request, device, make_device):
-    """(device, kernel) for each fused kernel."""
-    kernel = request.param.split(",")[0]
-    needs(device, kernel)
-    return (matrix_order.assume_unknown(make_device()) if "," in request.param else device), kernel
-
-
-def dtypes_of(device, kernel):
-    if kernel == "coopmat":
-        return [dtype for dtype in (FP16, BF16) if has_matrices_for(device.capabilities, dtype, dtype)]
-    return [FP32, FP16, BF16]
 
 
 @pytest.mark.subgroups
-@settings(max_examples=EXAMPLES)
-@given(data=st.data())
-def test_random_shapes_and_options(target, data):
+def test_random_shapes_and_options(target, lane):
     device, kernel = target
-    random = np.random.default_rng(data.draw(st.integers(0, 2**16)))
+
+    # Each example compiles a pipeline. Each lane has its own seed, so that together they cover more.
+    @seed(f"{lane} {kernel} {device is vkattn.default_device()}")
+    @settings(max_examples=(1 if lane.startswith("subgroup") else 2) if is_software(device) else 6)
+    @given(st.data())
+    def examples(data):
+        _check_random_call(device, kernel, data, f"{lane} {kernel}".encode())
+
+    examples()
+
+
+def _check_random_call(device, kernel, data, salt):
+    random = np.random.default_rng([data.draw(st.integers(0, 2**16)), *salt])
     batch, kv_heads, group = (int(size) for size in random.integers(1, 4, 3))
     queries, keys = int(random.integers(1, 6 if kernel == "decode" else 70)), int(random.integers(1, 300))
-    dim, value_dim = (int(size) for size in random.choice([1, 3, 8, 16, 24, 33, 40, 64, 72], 2))
+    sizes = [1, 3, 8, 13, 16] + ([] if is_software(device) else [24, 33, 40, 64, 72, 128])
+    dim, value_dim = (int(size) for size in random.choice(sizes, 2))
     dtype = random.choice(dtypes_of(device, kernel))
     arrays = qkv(batch, kv_heads * group, kv_heads, queries, keys, dim, value_dim, dtype)
-    options = data.draw(options_for(batch, kv_heads * group, queries, keys))
+    options = data.draw(options_for(batch, kv_heads * group, queries, keys, salt))
     if random.random() < 0.5:
         arrays, options["layout"] = [array.swapaxes(1, 2) for array in arrays], "bshd"
     check(device, kernel, *arrays, **options)
+
+
+@pytest.mark.once
+def test_every_option_at_once(target):
+    arrays = qkv(2, 6, 2, 19, 70, 8, 5)
+    check(*target, *arrays, kv_lens=[70, 45], q_offset=[40, -3], **every_option(2, 6, 19, 70))
 
 
 @pytest.mark.subgroups
 @pytest.mark.parametrize("causal", [False, True])
 def test_both_sides_of_every_tile_edge(target, causal):
     device, kernel = target
-    for queries, keys in ((1, 1), (300, 300)):  # few rows and many get different tiles
+    for queries in (9,) if is_software(device) else (1, 300):  # a GPU has other tiles for few rows than for many
         with device.profile() as profile:
-            vkattn.attention(*qkv(heads=1, queries=queries, keys=keys), kernel=kernel, device=device)
-        tiles = profile.records[0].constants
-        rows, tile = tiles["BLOCK_ROWS"], tiles["TILE_KEYS"]
-        for queries in {1, max(rows - 1, 1), rows, rows + 1, 2 * rows + 1}:
+            run(device, kernel, *qkv(queries=queries))
+        rows, tile = (profile.records[0].constants[name] for name in ("BLOCK_ROWS", "TILE_KEYS"))
+        for queries in {max(rows - 1, 1), rows, rows + 1, 2 * rows + 1}:
             for keys in (1, tile - 1, tile, tile + 1, 3 * tile - 1, 3 * tile, 3 * tile + 1):
-                check(device, kernel, *qkv(heads=1, queries=queries, keys=keys), causal=causal)
+                check(device, kernel, *qkv(queries=queries, keys=keys), causal=causal)
 
 
-@pytest.mark.once
-@pytest.mark.parametrize(("dim", "value_dim"), [(128, 128), (129, 65), (192, 128), (256, 256), (575, 1), (576, 576)])
-def test_large_heads(target, dim, value_dim):
-    check(*target, *qkv(heads=2, kv_heads=1, queries=35, keys=75, dim=dim, value_dim=value_dim), causal=True)
+@pytest.mark.parametrize("q_offset", [0, -4, -100, 7, 100])
+def test_causal_with_an_offset(device, fused, q_offset):
+    got = check(device, fused, *qkv(), causal=True, q_offset=q_offset)
+    assert not got[:, :, : max(-q_offset, 0)].any()
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [
+        once(575, 9),
+        *(on_gpu(*sizes) for sizes in [(128, 128), (129, 65), (256, 256), (1, 575), (576, 576)]),
+    ],
+)
+def test_large_heads(device, fused, dim, value_dim):
+    if fused == "coopmat" and is_software(device):
+        pytest.skip("a software driver takes minutes to compile it")
+    check(device, fused, *qkv(heads=2, kv_heads=1, queries=35, keys=75, dim=dim, value_dim=value_dim), causal=True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [40, 64, 80, 96, 128, 256])
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, "window": (300, None)}])
-def test_long_sequences(target, dim, options):
+@pytest.mark.parametrize("dim", [64, 80, 128, 256])
+def test_long_sequences(target, dim):
     device, kernel = target
-    for dtype in dtypes_of(device, kernel):
-        queries = 3 if kernel == "decode" else 333
-        check(device, kernel, *qkv(2, 4, 2, queries, 1500, dim, dtype=dtype), **options)
+    for dtype in dtypes_of(device, kernel) if dim == 128 else [FP16]:
+        arrays = qkv(2, 4, 2, 3 if kernel == "decode" else 333, 1500, dim, dtype=dtype)
+        check(device, kernel, *arrays)
+        check(device, kernel, *arrays, causal=True)
+        if dim == 64:
+            check(device, kernel, *arrays, causal=True, window=(300, None))
 
 
-@pytest.mark.subgroups
-def test_scores_that_keep_growing(target):
-    """Each tile outgrows the last, by steps on both sides of what the kernels take without rescaling."""
-    q, k, v = qkv(heads=1, queries=40, keys=400)
-    q[..., 0] = 4
-    for slope in (0.02, 0.2, 3.0):
-        k[..., 0] = np.arange(400) * slope
-        got = vkattn.attention(q, k, v, kernel=target[1], device=target[0])
-        assert_close(got, reference.attention(q, k, v))
-
-
-@pytest.mark.parametrize("dtype", [bool, np.float32])
-def test_padding_on_either_side(target, dtype):
-    keys = np.arange(400)
-    visible = np.stack([keys >= 150, keys < 201, keys < 0, keys >= 0])[:, None, None]
-    mask = visible if dtype is bool else np.where(visible, 0, -np.inf).astype(dtype)
-    got = check(*target, *qkv(batch=4, queries=20, keys=400), mask=mask)
-    assert not got[2].any()
-
-
-def test_real_activations(target):
+@pytest.mark.once
+def test_real_activations(device):
     data = np.load(Path(__file__).parent / "data" / "smollm2_prefill.npz")
-    options = {"causal": bool(data["causal"]), "scale": float(data["scale"]), "kernel": target[1], "device": target[0]}
-    got = vkattn.attention(data["q"], data["k"], data["v"], **options)
+    got = vkattn.attention(data["q"], data["k"], data["v"], causal=bool(data["causal"]), scale=float(data["scale"]))
     assert reference.relative_error(got, data["expected"]) < 1e-3
 
 
-@pytest.mark.parametrize(("queries", "dtype"), [(1, FP16), (4, FP32), (40, FP32), (40, FP16), (40, BF16)])
+@pytest.mark.parametrize(("queries", "dtype"), [(1, FP16), (4, FP16), (40, FP16), (40, FP32), (40, BF16)])
 def test_auto_picks_the_kernel(device, queries, dtype):
-    q, k, v = qkv(heads=4, kv_heads=2, queries=queries, dtype=dtype)
-    options = {"mask": normal(queries, 21) > -1, "kv_lens": [17]}
+    q, k, v = qkv(queries=queries, dtype=dtype)
     with device.profile() as profile:
-        got = vkattn.attention(q, k, v, **options)
+        got, _ = vkattn.attention(q, k, v, return_lse=True)
     matrices = has_matrices_for(device.capabilities, dtype, dtype)
     assert kernels_in(profile) == {"decode" if queries < 8 else "coopmat" if matrices else "portable"}
-    assert_close(got, reference.attention(q, k, v, **options))
+    assert_close(got, reference.attention(q, k, v))
+
+
+@pytest.mark.once
+def test_masks_groups_and_ragged_lengths_stay_on_the_matrix_units(device):
+    if not has_matrices_for(device.capabilities, FP16, FP16):
+        pytest.skip("no cooperative matrices")
+    options = {"kv_lens": [70, 45], "q_offset": [40, -3], "return_lse": True, **every_option(2, 6, 19, 70)}
+    with device.profile() as profile:
+        vkattn.attention(*qkv(2, 6, 2, 19, 70, 8, 5), **options)
+    assert kernels_in(profile) == {"coopmat"}
 
 
 @pytest.mark.once

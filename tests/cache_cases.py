@@ -1,0 +1,83 @@
+"""Shared by the cache's tests: a cache beside a NumPy model of what it holds."""
+
+import itertools
+
+import numpy as np
+from attention_cases import BF16, FP16, FP32, assert_close, normal
+
+import vkattn
+from vkattn import reference
+
+STORED = {"float32": FP32, "float16": FP16, "bfloat16": BF16}
+DTYPES = (*STORED, "q8_0")
+
+
+def as_stored(array, dtype):
+    if dtype in STORED:
+        return array.astype(STORED[dtype]).astype(FP32)
+    blocks = []
+    for block in np.split(array.astype(FP32), range(32, array.shape[-1], 32), axis=-1):
+        scale = abs(block).max(axis=-1, keepdims=True) / 127
+        blocks.append(np.round(block / np.where(scale, scale, 1)) * scale.astype(FP16))
+    return np.concatenate(blocks, axis=-1)
+
+
+class Modelled:
+    """A `KVCache` with two query heads to each KV head, and each item's keys and values on the host."""
+
+    def __init__(self, device, batch=2, dim=8, value_dim=8, dtype="float16", capacity=None):
+        self.cache = vkattn.KVCache(batch, 2, dim, value_dim=value_dim, dtype=dtype, capacity=capacity, device=device)
+        self.items = [(np.zeros((2, 0, dim), FP32), np.zeros((2, 0, value_dim), FP32))] * batch
+        self._seeds = itertools.count()
+
+    @property
+    def lengths(self):
+        return [k.shape[1] for k, _ in self.items]
+
+    def tokens(self, count, dtype=FP32):
+        cache = self.cache
+        pair = [normal(cache.batch, 2, count, n, seed=next(self._seeds)) for n in (cache.head_dim, cache.value_dim)]
+        if cache.dtype == "q8_0":  # away from ties, which a device's division may break either way
+            pair = [(array + as_stored(array, "q8_0")) / 2 for array in pair]
+        return [array.astype(dtype) for array in pair]
+
+    def queries(self, count=1, dtype=FP16):
+        return normal(self.cache.batch, 4, count, self.cache.head_dim, dtype=dtype, seed=next(self._seeds))
+
+    def follow(self, k, v, counts=None):
+        """Append to the model only."""
+        for item, count in enumerate(np.broadcast_to(k.shape[2] if counts is None else counts, len(k))):
+            new = (as_stored(array[item, :, :count], self.cache.dtype) for array in (k, v))
+            self.items[item] = tuple(np.concatenate(pair, axis=1) for pair in zip(self.items[item], new, strict=True))
+
+    def append(self, count, counts=None):
+        k, v = self.tokens(count)
+        self.cache.append(k, v, counts)
+        self.follow(k, v, counts.numpy().clip(0, count) if isinstance(counts, vkattn.Tensor) else counts)
+
+    def truncate(self, length):
+        self.cache.truncate(length)
+        ends = np.broadcast_to(length, len(self.items))
+        self.items = [(k[:, :end], v[:, :end]) for (k, v), end in zip(self.items, ends, strict=True)]
+
+    def reorder(self, indices):
+        self.cache.reorder(indices)
+        self.items = [self.items[index] for index in indices]
+
+    def expected(self, q, causal=True):
+        """(result, lse), each item on its own."""
+        alone = [
+            reference.attention(q[item, None], k[None], v[None], causal=causal, return_lse=True)
+            for item, (k, v) in enumerate(self.items)
+        ]
+        return [np.concatenate(parts) for parts in zip(*alone, strict=True)]
+
+    def check(self, queries=1, dtype=FP16, **options):
+        q = self.queries(queries, dtype)
+        got, lse = self.cache.attend(q, return_lse=True, **options)
+        want, want_lse = self.expected(q, options.get("causal", True))
+        assert got.dtype == dtype
+        for item in range(len(q)):
+            assert_close(got[item], want[item])
+        np.testing.assert_allclose(lse, want_lse, atol=2e-3 if self.cache.dtype == "q8_0" else 2e-5)
+        return got

@@ -1,0 +1,281 @@
+"""`KVCache`, called plainly."""
+
+import numpy as np
+import pytest
+from attention_cases import BF16, FP16, FP32, assert_close, every_option, kernels_in, normal, on_gpu, once, qkv, refused
+from cache_cases import DTYPES, Modelled, as_stored
+
+import vkattn
+from vkattn import reference
+from vkattn.planning.routes import has_matrices_for
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_prefill_and_decode_in_each_dtype(device, dtype):
+    model = Modelled(device, dtype=dtype)
+    model.append(45)
+    with device.profile() as profile:
+        model.check(45)
+    matrices = has_matrices_for(device.capabilities, FP16, model.cache._stored)
+    assert kernels_in(profile) == {"coopmat" if matrices else "portable"}
+    for _ in range(3):
+        with device.profile() as profile:
+            model.append(1)
+            model.check()
+        assert kernels_in(profile) == {"append", "decode"}
+    assert model.cache.lengths.tolist() == [48, 48] and model.cache.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("dtype", "q_dtype", "dim", "value_dim"),
+    [
+        once("q8_0", FP32, 33, 7),
+        once("bfloat16", np.float64, 1, 13),
+        *(on_gpu(dtype, FP16, 128, 128) for dtype in DTYPES),
+        *(on_gpu(dtype, BF16, 128, 128) for dtype in ("float16", "q8_0")),
+        *(on_gpu(dtype, FP16, 70, 130) for dtype in ("float16", "q8_0")),
+    ],
+)
+def test_any_head_size_and_any_q(device, dtype, q_dtype, dim, value_dim):
+    model = Modelled(device, dim=dim, value_dim=value_dim, dtype=dtype)
+    model.append(70, [70, 41])
+    for queries in (1,) if device.capabilities.type == "software" else (1, 40):
+        q = model.queries(queries, q_dtype)
+        assert_close(model.cache.attend(q), model.expected(q)[0], q_dtype)
+
+
+@pytest.mark.parametrize("source", [FP32, once(FP16), once(BF16), once(np.float64)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_append_converts_as_numpy_does(device, source, dtype):
+    """With one key the result is its value, exactly."""
+    model = Modelled(device, batch=40, dtype=dtype)
+    k, v = model.tokens(1, source)
+    v[0] = 0
+    model.cache.append(k, v)
+    got, _ = model.cache.attend(model.queries(), return_lse=True)
+    want = as_stored(v.astype(FP32), dtype)
+    if dtype == "q8_0":  # half a step, and fp16's rounding
+        assert (abs(got[:, ::2] - v.astype(FP32)) <= abs(want).max(axis=3, keepdims=True) * (0.5 / 127 + 1e-3)).all()
+    else:
+        assert np.array_equal(got[:, ::2], want.astype(FP16))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("dtype", ["float16", *map(on_gpu, ("float32", "bfloat16", "q8_0"))])
+def test_chunked_prefill_then_decode_equals_one_call(device, dtype):
+    model = Modelled(device, dtype=dtype)
+    q, (k, v), options = model.queries(90), model.tokens(90), every_option(2, 4, 90, 90)
+    want, want_lse = reference.attention(q, as_stored(k, dtype), as_stored(v, dtype), return_lse=True, **options)
+    parts, cuts = [], (0, 37, 70, 87, 88, 89, 90)
+    for start, end in zip(cuts, cuts[1:], strict=False):
+        model.cache.append(k[:, :, start:end], v[:, :, start:end])
+        terms = {name: options[name][..., start:end, : end if start % 2 else None] for name in ("mask", "bias")}
+        parts.append(model.cache.attend(q[:, :, start:end], return_lse=True, **options | terms))
+    got, lse = (np.concatenate(arrays, axis=2) for arrays in zip(*parts, strict=True))
+    assert_close(got, want)
+    np.testing.assert_allclose(lse, want_lse, atol=2e-3 if dtype == "q8_0" else 2e-5)
+
+
+@pytest.mark.once
+def test_masks_may_be_wider_than_the_cache(device):
+    model = Modelled(device)
+    model.append(20)
+    q, mask, bias = model.queries(), normal(300) > 0, normal(25)
+    k, v = (np.stack(arrays) for arrays in zip(*model.items, strict=True))
+    want = reference.attention(q, k, v, mask=mask[:20], bias=bias[:20])
+    assert_close(model.cache.attend(q, mask=mask, bias=vkattn.to_device(bias, device)), want)
+
+
+@pytest.mark.once
+def test_positions_layout_and_out(device):
+    model = Modelled(device)
+    model.append(20)
+    q = model.queries(2)
+    k, v = (np.stack(arrays) for arrays in zip(*model.items, strict=True))
+    out = np.full((2, 2, 4, 8), np.nan, FP16)
+    assert model.cache.attend(q.swapaxes(1, 2), q_offset=[3, 11], layout="bshd", out=out) is out
+    assert_close(out.swapaxes(1, 2), reference.attention(q, k, v, causal=True, q_offset=[3, 11]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "q8_0"])
+@pytest.mark.parametrize("garbage", [np.nan, np.inf])
+@pytest.mark.parametrize("truncated", [False, True], ids=["reset", "truncated"])
+def test_unused_slots_change_no_bit(device, dtype, garbage, truncated):
+    def results(filling):
+        model = Modelled(device, dtype=dtype, capacity=128)
+        k, v = model.tokens(128)
+        k[:, :, 33:] = v[:, :, 33:] = filling
+        model.cache.append(k, v)
+        if truncated:
+            model.cache.truncate(33)
+        else:
+            model.cache.reset()
+            model.cache.append(k[:, :, :33], v[:, :, :33])
+        model.follow(k, v, 33)
+        return [model.check(queries, causal=causal).tobytes() for queries in (1, 33) for causal in (False, True)]
+
+    assert results(garbage) == results(0)
+
+
+@pytest.mark.subgroups
+def test_lengths_of_0_1_and_5000(device):
+    model = Modelled(device, batch=3)
+    model.append(5000, [0, 1, 5000])
+    assert model.cache.lengths.tolist() == [0, 1, 5000]
+    assert not model.check()[0].any()
+
+
+@pytest.mark.parametrize("dtype", [once("float16"), *map(on_gpu, ("float32", "bfloat16", "q8_0"))])
+@pytest.mark.kompute
+def test_131_072_keys(device, dtype):
+    cache = vkattn.KVCache(1, 1, 64, dtype=dtype, device=device)
+    zeros = np.zeros((1, 1, 65_536, 64), FP16)
+    cache.append(zeros, zeros)
+    cache.append(zeros, zeros + 1)
+    assert (cache.attend(zeros[:, :, :1]) == 0.5).all()
+
+
+def test_an_empty_cache_gives_zeros(device):
+    model = Modelled(device)
+    model.append(0)
+    assert not model.check().any()
+    assert model.cache.attend(model.queries(0)).shape == (2, 4, 0, 8)
+
+
+def test_it_doubles_and_keeps_its_tokens(device):
+    model = Modelled(device)
+    first, capacities = model.cache.capacity, []
+    for count in (first, 1, first - 1, 2 * first + 1):
+        model.append(count, [count, count // 2])
+        model.check()
+        capacities.append(model.cache.capacity // first)
+    assert capacities == [1, 2, 2, 8]
+
+
+def test_a_step_neither_uploads_nor_copies_the_history(device):
+    model = Modelled(device)
+    model.append(200)
+    before = device.statistics().bytes_uploaded
+    with device.profile() as profile:
+        model.append(1)
+        model.check()
+    assert device.statistics().bytes_uploaded - before <= 512
+    assert len(profile.records) == 2 and kernels_in(profile) == {"append", "decode"}
+
+
+@pytest.mark.parametrize("kind", [list, np.uint8, np.int16, np.int64, np.uint64, "one for all", "resident"])
+def test_counts(device, kind):
+    model = Modelled(device, batch=3, capacity=8)
+    counts = {list: [2, 0, 4], "one for all": 4, "resident": vkattn.to_device([2, -7, 99], device)}
+    for _ in range(2):  # the padding would not fit
+        model.append(4 if kind == "resident" else 6, counts[kind] if kind in counts else np.array([2, 0, 4], kind))
+    assert model.cache.lengths.tolist() == model.lengths == ([8] * 3 if kind == "one for all" else [4, 0, 8])
+    model.check()
+
+
+def test_truncate_and_reset(device):
+    model = Modelled(device, batch=3)
+    model.append(30, [30, 5, 20])
+    for length, lengths in ((10, [10, 5, 10]), ([0, 99, 7], [1, 6, 8])):
+        model.truncate(length)
+        if length != 10:
+            model.append(1)
+        assert model.cache.lengths.tolist() == lengths
+        model.check()
+    model.cache.lengths[:] = 0  # a copy
+    assert model.cache.lengths.tolist() == [1, 6, 8]
+    model.cache.reset()
+    assert not model.cache.lengths.any() and not model.cache.attend(model.queries(), return_lse=True)[0].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_reorder(device, dtype):
+    model = Modelled(device, batch=4, dtype=dtype)
+    model.append(30, [30, 5, 0, 17])
+    for indices in ([1, 2, 3, 0], [3, 3, 0, 2], [0, 1, 2, 3], [1, 0, 0, 0]):
+        model.reorder(indices)
+        model.append(1)  # copies then go their own ways
+        assert model.cache.lengths.tolist() == model.lengths
+        model.check()
+
+
+@pytest.mark.once
+@pytest.mark.kompute
+@pytest.mark.parametrize("dtype", ["float16", "q8_0"])
+@pytest.mark.parametrize("limits", [{"buffer_range": 4096}, {"workgroup_count": 1}], ids=str)
+def test_a_cache_past_the_limits(make_device, dtype, limits):
+    model = Modelled(make_device(limits=limits), dtype=dtype)
+    model.append(200, [200, 3])
+    model.append(70)
+    model.reorder([1, 0])
+    model.append(1)
+    assert model.cache.lengths.tolist() == [74, 271]
+    model.check()
+
+
+@pytest.mark.gpu
+def test_items_past_4_gib(make_device):
+    model = Modelled(make_device(), batch=5, dim=128, value_dim=8, capacity=2**21)
+    model.append(300, [1, 20, 0, 300, 299])
+    model.reorder([4, 1, 2, 3, 0])
+    model.append(1)
+    model.check()
+    model.check(40)
+
+
+_, K, V = qkv(batch=2, keys=3)
+BAD_CALLS = [
+    ("^k would bring the cache to 11", lambda cache: cache.append(*qkv(batch=2, keys=6)[1:])),
+    ("^k would bring the cache to 11", lambda cache: cache.append(*qkv(batch=2, keys=6)[1:], [0, 6])),
+    ("^k would bring", lambda cache: cache.append(*qkv(batch=2, keys=6)[1:], vkattn.to_device([0, 6]))),
+    ("^k has shape", lambda cache: cache.append(K[0], V)),
+    ("^k has shape", lambda cache: cache.append(K[:1], V[:1])),
+    ("^k has shape", lambda cache: cache.append(K[:, :1], V)),
+    ("^v has shape", lambda cache: cache.append(K, V[:, :, :2])),
+    ("^v has shape", lambda cache: cache.append(K, V[..., :4])),
+    ("^v is float32", lambda cache: cache.append(K, V.astype(FP32))),
+    ("^k is int8", lambda cache: cache.append(K.astype(np.int8), V)),
+    *(("^counts ", lambda cache, n=n: cache.append(K, V, n)) for n in ([1], [1, 4], [-1, 1], [1.0, 1.0])),
+    *(("^length ", lambda cache, n=n: cache.truncate(n)) for n in (-1, 1.5, [1, 2, 3], None)),
+    *(("^indices ", lambda cache, n=n: cache.reorder(n)) for n in (0, [0], [0, 2], [-1, 0], [0.0, 1.0])),
+    *(("^q has", lambda cache, q=q: cache.attend(q)) for q in (K[:1], K[:, :1], K[..., :4])),
+    ("^kv_lens ", lambda cache: cache.attend(K, kv_lens=[1, 1])),
+    ("^block_table ", lambda cache: cache.attend(K, block_table=[[0], [0]])),
+    ("^mask covers 4 keys", lambda cache: cache.attend(K, mask=np.ones(4, bool))),
+    ("^windw is not an option", lambda cache: cache.attend(K, windw=(1, 1))),
+    ("^kernel ", lambda cache: cache.attend(K, kernel="flash")),
+    ("^softcap ", lambda cache: cache.attend(K, softcap=0)),
+]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("match", "call"), BAD_CALLS, ids=[match.split()[0][1:] for match, _ in BAD_CALLS])
+def test_a_bad_call_leaves_the_cache_as_it_was(device, match, call):
+    model = Modelled(device, capacity=10)
+    model.append(5)
+    with refused(device, match):
+        call(model.cache)
+    assert model.cache.lengths.tolist() == [5, 5] and model.cache.capacity == 10
+    model.append(5)
+    model.check()
+
+
+@pytest.mark.once
+def test_tensors_of_another_device_are_refused(device, make_device):
+    cache, foreign = vkattn.KVCache(2, 2, 8, device=device), vkattn.to_device(K, make_device())
+    with refused(device, "^k is on another Device"):
+        cache.append(foreign, V)
+    with refused(device, "^q is on another Device"):
+        cache.attend(foreign)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "changes",
+    [{"batch": 0}, {"kv_heads": 1.0}, {"head_dim": -8}, {"value_dim": True}, {"capacity": 0}, {"device": 0}]
+    + [{"dtype": dtype} for dtype in ("int8", "q4_0", np.float64, None)],
+    ids=str,
+)
+def test_bad_settings_are_refused(changes):
+    with pytest.raises(vkattn.InvalidArgumentError, match=f"^{next(iter(changes))} "):
+        vkattn.KVCache(**{"batch": 1, "kv_heads": 1, "head_dim": 8, **changes})

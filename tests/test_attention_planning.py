@@ -1,0 +1,184 @@
+"""No plan exceeds a limit. Whole calls run on made-up devices, whose back end only checks what it is given."""
+
+import dataclasses
+import itertools
+import math
+
+import pytest
+from attention_cases import BF16, FP16, FP32
+from cache_cases import DTYPES
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from made_up_devices import DEVICES, order_of
+
+import vkattn
+from vkattn.dtypes import BOOL, INT32
+from vkattn.ops import matrix_order, self_test
+from vkattn.planning import coopmat, portable
+from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_shape, matrix_subgroup_size
+from vkattn.planning.routes import has_matrices_for
+from vkattn.planning.tiling import Heads, row_class
+from vkattn.runtime import device as runtime
+from vkattn.runtime.capabilities import MatrixShape
+from vkattn.runtime.dispatcher import Buffer
+from vkattn.tensor import Tensor
+
+pytestmark = pytest.mark.once
+each_device = pytest.mark.parametrize("capabilities", DEVICES, ids=lambda capabilities: capabilities.name)
+
+head_sizes = st.integers(1, 576) | st.sampled_from([64, 128, 256, 512, 576])
+floats = st.sampled_from([FP32, FP16, BF16])
+
+
+def up_to(bits):
+    """As many small numbers as large ones."""
+    return st.integers(0, bits).flatmap(lambda bit: st.integers(2**bit // 2 + 1, 2**bit))
+
+
+class Inspector:
+    """A back end with no memory and no shaders."""
+
+    def __init__(self, capabilities):
+        self.capabilities = capabilities
+        self.kernels = set()
+
+    def allocate(self, nbytes):
+        buffer = Buffer()
+        buffer.nbytes = max(16, -(-nbytes // 16) * 16)
+        return buffer
+
+    def dispatch(self, dispatch):
+        limits, kernel = self.capabilities.limits, dispatch.kernel
+        if kernel not in self.kernels:
+            self.kernels.add(kernel)
+            size = kernel.module.workgroup_size(kernel.constants)
+            assert math.prod(size) <= limits.workgroup_invocations
+            assert all(have <= most for have, most in zip(size, limits.workgroup_size, strict=True))
+            assert kernel.module.shared_bytes(kernel.constants) <= limits.shared_bytes
+            assert set(kernel.module.features) <= self.capabilities.features
+            smallest, largest = self.capabilities.subgroup_size_range
+            assert kernel.subgroup_size is None or smallest <= kernel.subgroup_size <= largest
+        assert all(1 <= have <= most for have, most in zip(dispatch.groups, limits.workgroup_count, strict=True))
+        assert len(dispatch.push) <= 128 and len(dispatch.resources) <= limits.storage_buffers
+        assert dispatch.work <= limits.submission_work
+        for buffer, offset, nbytes, _ in filter(None, dispatch.resources):
+            assert nbytes <= limits.buffer_range and offset + nbytes <= buffer.nbytes
+            assert offset % limits.buffer_alignment == 0
+
+    def _nothing(self, *arguments):
+        pass
+
+    write = flush = close = _nothing
+
+
+@pytest.fixture
+def pretend(monkeypatch, make_device):
+    """Opens a made-up device."""
+
+    def open_device(capabilities):
+        monkeypatch.setattr(runtime, "list_capabilities", lambda: [capabilities])
+        monkeypatch.setattr(runtime, "_open", lambda *_: Inspector(capabilities))
+        monkeypatch.setattr(self_test, "passes", lambda *_: True)
+        monkeypatch.setattr(matrix_order, "probe", lambda *_: order_of(capabilities))
+        return make_device(0)
+
+    return open_device
+
+
+def assume_storable(device, *shapes):
+    assume(all(4 * math.prod(shape) <= device.capabilities.limits.allocation_bytes for shape in shapes))
+
+
+@each_device
+def test_attention_stays_within_the_limits(pretend, capabilities):
+    device = pretend(capabilities)
+
+    @settings(max_examples=60)
+    @given(up_to(17), up_to(6), up_to(7), up_to(15), up_to(24), head_sizes, head_sizes, floats, st.data())
+    def examples(batch, kv_heads, group, queries, keys, dim, value_dim, dtype, data):
+        heads = kv_heads * group
+        while batch * heads * max(queries, 64) * max(keys, 64) * (dim + value_dim + 64) > 2**40:  # few dispatches
+            batch, queries, keys = (max(size // 4, 1) for size in (batch, queries, keys))
+        options = {"causal": data.draw(st.booleans()), "window": data.draw(st.none() | st.tuples(up_to(12), up_to(4)))}
+        outer = (batch, kv_heads, keys)
+        if page_size := data.draw(st.sampled_from([0, 0, 16, 256])):
+            pages = -(-keys // page_size)
+            outer, keys = (batch * pages, kv_heads, page_size), pages * page_size
+            options["block_table"] = Tensor.empty(device, (batch, pages), INT32)
+            options["kv_lens"] = Tensor.empty(device, (batch,), INT32)
+        shapes = [(batch, heads, queries, dim), (*outer, dim), (*outer, value_dim)]
+        assume_storable(device, *shapes, (batch, heads, queries, value_dim))
+        if data.draw(st.booleans()) and batch * queries * keys <= 2**29:
+            options["mask"] = Tensor.empty(device, (batch, 1, queries, keys), data.draw(floats | st.just(BOOL)))
+        if data.draw(st.booleans()):
+            shapes, options["layout"] = [(a, c, b, d) for a, b, c, d in shapes], "bshd"
+        kernel = data.draw(st.sampled_from(["auto", "auto", "portable", "decode"]))
+        vkattn.attention(*(Tensor.empty(device, shape, dtype) for shape in shapes), kernel=kernel, **options)
+
+    examples()
+    assert len(device.dispatcher.kernels) > 10
+
+
+@each_device
+def test_a_cache_stays_within_the_limits(pretend, capabilities):
+    device = pretend(capabilities)
+
+    @settings(max_examples=25)
+    @given(up_to(17), up_to(5), up_to(20), up_to(6), head_sizes, head_sizes, st.sampled_from(DTYPES), floats)
+    def examples(batch, kv_heads, tokens, queries, dim, value_dim, dtype, q_dtype):
+        while batch * kv_heads * max(2 * tokens, 256) * (max(dim, value_dim) + 32) > 2**29:
+            batch, tokens = (max(size // 4, 1) for size in (batch, tokens))
+        cache = vkattn.KVCache(batch, kv_heads, dim, value_dim=value_dim, dtype=dtype, device=device)
+        cache.append(*(Tensor.empty(device, (batch, kv_heads, tokens, size), q_dtype) for size in (dim, value_dim)))
+        cache.attend(Tensor.empty(device, (batch, 4 * kv_heads, queries, dim), q_dtype))
+
+    examples()
+    assert len(device.dispatcher.kernels) > 10
+
+
+@each_device
+def test_every_head_size_has_tiles(capabilities):
+    for dim in (*range(1, 576, 23), 576):
+        for value_dim, rows in ((dim, 1), (576, 8), (1, 300)):
+            for route, tilings in (("portable", portable.portable_tilings), ("decode", portable.decode_tilings)):
+                heads = Heads(dim, value_dim, FP32, FP32, row_class(route, rows))
+                assert any(tiling.fits(capabilities, heads) for tiling in tilings(capabilities, heads)), (route, heads)
+
+
+@pytest.mark.parametrize("dim", [64, 80, 128])
+def test_common_heads_run_on_the_matrix_units(pretend, dim):
+    for capabilities in DEVICES:
+        device = pretend(capabilities)
+        vkattn.attention(*[Tensor.empty(device, (1, 8, 512, dim), FP16)] * 3)
+        shaders = {kernel.module.name for kernel in device.dispatcher.kernels}
+        assert any(name.startswith("coopmat.fp16") for name in shaders) == has_matrices_for(capabilities, FP16, FP16), (
+            capabilities.name
+        )
+
+
+@settings(max_examples=300)
+@given(
+    sizes=st.tuples(*[st.sampled_from([4, 8, 16, 32, 64])] * 3),
+    subgroup=st.sampled_from([4, 8, 16, 32, 64, 128]),
+    shared_bytes=st.sampled_from([16384, 32768, 65536]),
+    dims=st.tuples(head_sizes, head_sizes),
+    rows=st.sampled_from([32, 128]),
+    data=st.data(),
+)
+def test_tiles_suit_any_matrix_shape_and_order(sizes, subgroup, shared_bytes, dims, rows, data):
+    capabilities = dataclasses.replace(
+        DEVICES[0],
+        subgroup_size=subgroup,
+        subgroup_size_range=(subgroup, subgroup),
+        matrix_shapes=(MatrixShape(*sizes, "float16"),),
+        limits=dataclasses.replace(DEVICES[0].limits, shared_bytes=shared_bytes),
+    )
+    shape = matrix_shape(capabilities, "float16")
+    assume(shape is not None)
+    bits, lane_bits = data.draw(st.permutations(range(int(math.log2(shape.m * shape.n))))), int(math.log2(subgroup))
+    order = data.draw(st.sampled_from([None, BitOrder(tuple(bits[:lane_bits]), tuple(bits[lane_bits:]))]))
+    heads = Heads(*dims, FP16, FP16, rows)
+    for tiling in itertools.islice(coopmat.tilings(capabilities, heads, shape, MatrixOrder(order, None, order)), 8):
+        subgroups, spare = divmod(tiling.threads, matrix_subgroup_size(capabilities))
+        assert not (spare or tiling.rows % (subgroups * shape.m) or tiling.keys % shape.k or tiling.columns % shape.n)
+        assert all(0 <= value < 2**32 for value in tiling.constants.values())  # each is one 32-bit word
