@@ -27,8 +27,8 @@ const uint STAGED_KEYS = STEP_DEPTH / 4 * QUERY_PITCH;
 const uint STAGED_PRODUCT = STAGED_KEYS + STEP_DEPTH / 4 * KEY_PITCH;
 const uint STAGED_VALUES = STEP_KEYS * SLICE_COLUMNS / 4;
 shared vec4 stage[LARGER(STAGED_PRODUCT, STAGED_VALUES)];
-// [row quad][key]. Before the weights are known, it passes each invocation's maxima along its row.
-const uint WEIGHT_PITCH = TILE_KEYS + 1;
+// One step's weights, as [row quad][key]. Before the weights are known, it passes maxima along the rows.
+const uint WEIGHT_PITCH = LARGER(STEP_KEYS, ACROSS) + 1;
 shared vec4 weights[BLOCK_ROWS / 4 * WEIGHT_PITCH];
 
 const uint QUERY_LOADS = CEIL_DIV(BLOCK_ROWS * STEP_CHUNKS, THREADS);
@@ -36,7 +36,7 @@ const uint KEY_LOADS = CEIL_DIV(TILE_KEYS * STEP_CHUNKS, THREADS);
 const uint VALUE_LOADS = CEIL_DIV(STEP_KEYS * SLICE_CHUNKS, THREADS);
 Chunk fetched_queries[QUERY_LOADS], fetched_keys[KEY_LOADS], fetched_values[VALUE_LOADS];
 
-float scores[OWN_ROWS * OWN_KEYS];
+float scores[OWN_ROWS * OWN_KEYS];  // first products, then weights
 vec4 weighted[OWN_ROWS * OWN_QUADS];
 float top[OWN_ROWS], sum[OWN_ROWS];  // an invocation sums its own keys until the end
 
@@ -96,8 +96,13 @@ void fetch_key_step(int first_key) {
 // A row has the lower quads of all chunks, then the upper ones.
 uint column_of(uint quad) { return first_column + quad % SLICE_CHUNKS * 8 + quad / SLICE_CHUNKS * 4; }
 
-void stage_key_step() {
+void stage_key_step(uint step) {
     barrier();
+    REPEAT(c, OWN_KEYS) REPEAT(quad, ROW_QUADS) {
+        uint key_index = c * ACROSS + across(), at = quad * 4 * OWN_KEYS + c;
+        vec4 own = vec4(scores[at], scores[at + OWN_KEYS], scores[at + 2 * OWN_KEYS], scores[at + 3 * OWN_KEYS]);
+        if (key_index / STEP_KEYS == step) weights[weights_of(quad) + key_index % STEP_KEYS] = own;
+    }
     EACH_LOAD(i, VALUE_LOADS, STEP_KEYS * SLICE_CHUNKS) REPEAT(upper, 2) {
         uint row = load_index(i) / SLICE_CHUNKS * 2 + upper;
         stage[row * SLICE_CHUNKS + load_index(i) % SLICE_CHUNKS] = quad_in(KV_FORMAT, fetched_values[i], upper);
@@ -105,12 +110,12 @@ void stage_key_step() {
     barrier();
 }
 
-void multiply_key_step(uint step) {
+void multiply_key_step() {
     REPEAT(j, STEP_KEYS) {
         vec4 values[OWN_QUADS];
         REPEAT(c, OWN_QUADS) values[c] = stage[j * SLICE_COLUMNS / 4 + c * ACROSS + across()];
         REPEAT(quad, ROW_QUADS) {
-            vec4 weight = weights[weights_of(quad) + step * STEP_KEYS + j];
+            vec4 weight = weights[weights_of(quad) + j];
             REPEAT(r, 4) REPEAT(c, OWN_QUADS) {
                 uint at = (quad * 4 + r) * OWN_QUADS + c;
                 weighted[at] = fma(vec4(weight[r]), values[c], weighted[at]);
@@ -149,20 +154,15 @@ void weigh(int tile) {
         vec4 tops = weights[weights_of(quad) + other];
         REPEAT(r, 4) new_top[quad * 4 + r] = max(new_top[quad * 4 + r], tops[r]);
     }
-    barrier();
     REPEAT(r, OWN_ROWS) {
         float shrink = weight_of(top[r], new_top[r]);
         top[r] = new_top[r];
         sum[r] *= shrink;
         REPEAT(c, OWN_QUADS) weighted[r * OWN_QUADS + c] *= shrink;
-    }
-    REPEAT(quad, ROW_QUADS) REPEAT(c, OWN_KEYS) {
-        vec4 weight;
-        REPEAT(r, 4) {
-            weight[r] = weight_of(scores[(quad * 4 + r) * OWN_KEYS + c], top[quad * 4 + r]);
-            sum[quad * 4 + r] += weight[r];
+        REPEAT(c, OWN_KEYS) {
+            scores[r * OWN_KEYS + c] = weight_of(scores[r * OWN_KEYS + c], top[r]);
+            sum[r] += scores[r * OWN_KEYS + c];
         }
-        weights[weights_of(quad) + c * ACROSS + across()] = weight;
     }
 }
 
@@ -202,9 +202,9 @@ void main() {
         fetch_key_step(tile);
         weigh(tile);
         [[dont_unroll]] for (uint step = 0; step < KEY_STEPS; step++) {
-            stage_key_step();
+            stage_key_step(step);
             if (step + 1 < KEY_STEPS) fetch_key_step(tile + int((step + 1) * STEP_KEYS));
-            multiply_key_step(step);
+            multiply_key_step();
         }
         fetch_depth_step(tile + int(TILE_KEYS), 0);
     }

@@ -31,8 +31,8 @@ def portable_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Tilin
         yield portable_tiling(heads, 32, 8, 4, 32, 64, 8, 4)
         return
     if heads.rows > 32 and capabilities.type == "discrete":
-        yield portable_tiling(heads, 256, 16, 8, 64, 128, 16, 16)
-        yield portable_tiling(heads, 128, 16, 8, 64, 128, 8, 8)
+        yield portable_tiling(heads, 256, 16, 8, 128, 128, 16 if heads.head_dim % 32 else 32, 16)
+        yield portable_tiling(heads, 128, 16, 8, 128, 128, 16, 16)
     # Few registers, for integrated and mobile GPUs.
     yield portable_tiling(heads, 128, 16, 4, 64, 128, 16, 8)
     yield portable_tiling(heads, 64, 8, 4, 32, 64, 16, 8)
