@@ -22,7 +22,7 @@ Choice = TypeVar("Choice")
 
 def one_of(name: str, value: Choice, choices: Iterable[Choice]) -> Choice:
     choices = tuple(choices)
-    if np.ndim(value) != 0 or value not in choices:
+    if getattr(value, "ndim", 0) != 0 or value not in choices:
         raise InvalidArgumentError(f"{name} is {value!r}; pass one of {', '.join(map(repr, choices))}")
     return choices[choices.index(value)]
 
