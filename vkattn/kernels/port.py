@@ -4,8 +4,6 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from vkattn import arrays
 from vkattn.arrays import Array, ArrayLike
 from vkattn.compiler.module import Scalar
