@@ -15,7 +15,8 @@ class CacheLengths:
         self.on_device: Tensor = self.with_flag.narrow(0, 0, batch)
         self.capacity = capacity
         self.longest_bound = 0
-        self._bounds: HostArray = np.zeros(batch, np.int64)  # never less than the lengths
+        self._bounds: HostArray = np.zeros(batch, np.int64)  # with `_added_to_all`, never less than the lengths
+        self._added_to_all = 0  # kept apart, so that a decode step does no array arithmetic
         self._exact = True
         self._overflowed = False
 
@@ -26,7 +27,7 @@ class CacheLengths:
                 stored = self.with_flag.numpy()
             self._follow(stored[:-1], exact=True)
             self._overflowed = bool(stored[-1])
-        return self._bounds.copy()
+        return self._bounds + self._added_to_all
 
     def write(self, lengths: HostArray) -> None:
         self.with_flag.device.upload(self.with_flag.buffer, 0, np.append(lengths, 0), INT32)
@@ -35,12 +36,17 @@ class CacheLengths:
 
     def longest_after(self, counts: int | HostArray) -> int:
         """A bound on the longest length once `counts` are appended."""
-        return self.longest_bound + counts if isinstance(counts, int) else int((self._bounds + counts).max())
+        if isinstance(counts, int):
+            return self.longest_bound + counts
+        return int((self._bounds + counts).max()) + self._added_to_all
 
     def advance(self, counts: int | HostArray, *, exact: bool) -> None:
         """Follow an append of `counts` tokens, or of at most that many."""
         self.longest_bound = self.longest_after(counts)
-        self._bounds += counts
+        if isinstance(counts, int):
+            self._added_to_all += counts
+        else:
+            self._bounds += counts
         self._exact = self._exact and exact and self.longest_bound <= self.capacity
 
     def raise_if_overflowed(self) -> None:
@@ -53,6 +59,6 @@ class CacheLengths:
             )
 
     def _follow(self, lengths: HostArray, *, exact: bool) -> None:
-        self._bounds = lengths.astype(np.int64)
+        self._bounds, self._added_to_all = lengths.astype(np.int64), 0
         self.longest_bound = int(lengths.max())
         self._exact = exact

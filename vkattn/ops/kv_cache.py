@@ -56,6 +56,7 @@ class KVCache:
         self._grows = capacity is None
         capacity = _FIRST_CAPACITY if capacity is None else _positive(capacity, "capacity")
         self.device = common_device(device, {})
+        self._last_kinds: object = None
         with self.device.unobserved():
             self._k, self._v = self._allocate(capacity)
             self._lengths = CacheLengths(self.device, self.batch, capacity)
@@ -76,17 +77,12 @@ class KVCache:
 
         If they do not fit, this raises and the cache stays as it was.
         """
-        k, v = head_major(k, "k", "bhsd"), head_major(v, "v", "bhsd")
+        device, lengths = self.device, self._lengths
+        k, v = self._new_tokens(k, v)
         tokens = k.shape[2]
-        for name, array, size in (("k", k, self.head_dim), ("v", v, self.value_dim)):
-            if array.shape != (self.batch, self.kv_heads, tokens, size):
-                wanted = f"({self.batch}, {self.kv_heads}, {'tokens' if name == 'k' else tokens}, {size})"
-                raise InvalidArgumentError(f"{name} has shape {array.shape}; this cache takes {wanted}")
-            check_size(array, name, self.device)
-        if k.dtype != v.dtype:
-            raise InvalidArgumentError(f"v is {v.dtype} and k is {k.dtype}; convert them to one dtype")
-        counts = None if counts is None else check_integers(counts, "counts", self.batch, 0, tokens)
-        device = common_device(self.device, {"k": k, "v": v, "counts": counts})
+        if counts is not None:
+            counts = check_integers(counts, "counts", self.batch, 0, tokens)
+            common_device(device, {"counts": counts})
         if tokens == 0:
             return
         with device.operation(submit=False):  # only a later call can tell, and one submission costs less than two
@@ -95,7 +91,7 @@ class KVCache:
             self._make_room(added, counts if graph is None else None)
             on_device = upload(counts.astype(INT32), device, "counts") if isinstance(counts, np.ndarray) else counts
             new_k, new_v = resident(k, device, "k"), resident(v, device, "v")
-            lengths, exact = self._lengths, not isinstance(counts, Tensor)
+            exact = not isinstance(counts, Tensor)
             try:
                 prepared.call(device, append, new_k, new_v, self._k, self._v, lengths.with_flag, on_device)
                 if graph is None:
@@ -131,7 +127,9 @@ class KVCache:
             graph = device.capturing
             # The ported kernels take no lengths, so they serve a cache whose items are equally long.
             uniform = not fused and graph is None and np.ptp(self._lengths.read()) == 0
-            keys = self._fit_terms(options, self._lengths.longest_bound if uniform else self._keys_covered())
+            keys = self._lengths.longest_bound if uniform else self._keys_covered()
+            if options:
+                keys = self._fit_terms(options, keys)
             lengths = None if uniform else self._lengths.on_device
             stored = (self._k, self._v, lengths, keys, self.head_dim, self.value_dim)
             call = (q, out, causal, layout, return_lse, kernel)
@@ -189,6 +187,26 @@ class KVCache:
             Tensor.empty(self.device, (self.batch, self.kv_heads, capacity, row_size(size, self._stored)), self._stored)
             for size in (self.head_dim, self.value_dim)
         )
+        return k, v
+
+    def _new_tokens(self, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
+        """k and v, checked. Tensors like the last ones that passed need no second look."""
+        kinds = None
+        if isinstance(k, Tensor) and isinstance(v, Tensor):
+            kinds = (k.shape, k.dtype, k.device, v.shape, v.dtype, v.device)
+            if kinds == self._last_kinds:
+                return k, v
+        k, v = head_major(k, "k", "bhsd"), head_major(v, "v", "bhsd")
+        tokens = k.shape[2]
+        for name, array, size in (("k", k, self.head_dim), ("v", v, self.value_dim)):
+            if array.shape != (self.batch, self.kv_heads, tokens, size):
+                wanted = f"({self.batch}, {self.kv_heads}, {'tokens' if name == 'k' else tokens}, {size})"
+                raise InvalidArgumentError(f"{name} has shape {array.shape}; this cache takes {wanted}")
+            check_size(array, name, self.device)
+        if k.dtype != v.dtype:
+            raise InvalidArgumentError(f"v is {v.dtype} and k is {k.dtype}; convert them to one dtype")
+        common_device(self.device, {"k": k, "v": v})
+        self._last_kinds = kinds
         return k, v
 
     def _make_room(self, added: int | HostArray, counts: Array | None) -> None:

@@ -59,10 +59,9 @@ def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) 
     """None if an argument is anything but a scalar, a tuple of them, `device` or a tensor on it. Fills `buffers`."""
     parts: list[Hashable] = []
     for value in arguments:
-        kind = type(value)
         if value is None:
             parts.append(None)
-        elif kind is Tensor and value.device is device:
+        elif (kind := type(value)) is Tensor and value.device is device:
             buffer = value.buffer
             if buffer not in buffers:
                 buffers.append(buffer)
@@ -111,11 +110,13 @@ class _Prepared:
             for position, buffer, offset, nbytes in bindings:
                 resources[position] = BufferRange(buffers[buffer], offset, nbytes)
             device.dispatch(Dispatch(kernel, tuple(resources), push, groups, work))
+        if not self._results:
+            return None
         results = [
             arguments[result] if isinstance(result, int) else Tensor(device, buffers[result.buffer], *result.layout)
             for result in self._results
         ]
-        return tuple(results) if self._returns_tuple else results[0] if results else None
+        return tuple(results) if self._returns_tuple else results[0]
 
 
 def _unbound(dispatch: Dispatch, buffers: list[Buffer]) -> tuple[Dispatch, list[_Binding]]:

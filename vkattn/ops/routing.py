@@ -47,9 +47,7 @@ def _tuning_key(route: str, heads: Heads) -> str:
 
 def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) -> tuple[str, Heads, Tiling]:
     group, queries = q.shape[1] // k.shape[1], q.shape[2]
-    routes = [kernel]
-    if kernel == "auto":
-        routes = auto_routes(device.capabilities, queries, group, q.shape[3], q.dtype, k.dtype)
+    routes = auto_routes(device.capabilities, queries, group, q.dtype, k.dtype) if kernel == "auto" else [kernel]
     plans = tuning.plans(device)
     for route in routes:
         heads = Heads(q.shape[3], value_dim, q.dtype, k.dtype, row_class(route, queries * group))

@@ -13,7 +13,6 @@ ROUTES = (*FUSED_ROUTES, "staged", "cross", "cross_image")
 
 _MOST_DECODE_QUERIES = 8
 _MOST_DECODE_ROWS = 32  # past this, arithmetic outweighs the read of K and V
-_LARGEST_SOFTWARE_HEAD = 128  # past this, lavapipe takes minutes to compile `coopmat`
 
 
 def attention_kernels(capabilities: Capabilities) -> tuple[str, ...]:
@@ -31,14 +30,9 @@ def has_matrices_for(capabilities: Capabilities, q_dtype: DType, kv_dtype: DType
     return convertible and matrix_shape(capabilities, q_dtype.name) is not None
 
 
-def auto_routes(
-    capabilities: Capabilities, queries: int, group: int, head_dim: int, q_dtype: DType, kv_dtype: DType
-) -> list[str]:
+def auto_routes(capabilities: Capabilities, queries: int, group: int, q_dtype: DType, kv_dtype: DType) -> list[str]:
     """The routes worth trying, best first. The last runs everywhere."""
-    routes = ["portable"]
-    compiles_in_time = capabilities.type != "software" or head_dim <= _LARGEST_SOFTWARE_HEAD
-    if compiles_in_time and has_matrices_for(capabilities, q_dtype, kv_dtype):
-        routes.insert(0, "coopmat")
+    routes = ["coopmat", "portable"] if has_matrices_for(capabilities, q_dtype, kv_dtype) else ["portable"]
     if queries == 1 or (queries <= _MOST_DECODE_QUERIES and queries * group <= _MOST_DECODE_ROWS):
         routes.insert(0, "decode")
     return routes

@@ -165,7 +165,11 @@ class VulkanDispatcher(Dispatcher):
         resource: Any
         for position, resource in enumerate(resources):
             if resource is None:
-                resource = self._placeholder(kernel.module.bindings[position].kind)
+                kind = kernel.module.bindings[position].kind
+                if kind == "buffer":  # the common case, on the hot path
+                    descriptors += self._unused_buffer
+                    continue
+                resource = self._placeholder(kind)
             if type(resource) is not BufferRange:
                 descriptors += _pack(self._sampler, resource.view_address, vk.VK_IMAGE_LAYOUT_GENERAL)
                 continue
@@ -196,6 +200,11 @@ class VulkanDispatcher(Dispatcher):
                 texels = None if kind == "buffer" else _UNUSED_TEXELS
                 self._placeholders[kind] = BufferRange(self.allocate(256), 0, 256, texels)
         return self._placeholders[kind]
+
+    @functools.cached_property
+    def _unused_buffer(self) -> bytes:
+        buffer, offset, nbytes, _ = cast(BufferRange, self._placeholder("buffer"))
+        return _pack(cast(VulkanBuffer, buffer).address, offset, nbytes)
 
     @functools.cached_property
     def _sampler(self) -> int:
