@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import vkattn
 from vkattn import reference
-from vkattn.planning.routes import has_matrices_for
+from vkattn.planning.routes import FUSED_ROUTES, has_matrices_for
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 
@@ -42,6 +42,12 @@ def on_gpu(*values):
 
 def once(*values):
     return pytest.param(*values, marks=pytest.mark.once)
+
+
+def software_tries_only(kernel):
+    """Run one fused kernel on a software driver, and all of them on a GPU."""
+    kernels = [name if name == kernel else on_gpu(name) for name in FUSED_ROUTES]
+    return pytest.mark.parametrize("fused", kernels, indirect=True)
 
 
 def dtypes_of(device, kernel):

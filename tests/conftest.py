@@ -143,6 +143,8 @@ def fused(request, device):
     """The name of each fused attention kernel that the device has."""
     if request.param not in attention_kernels(device.capabilities):
         pytest.skip("no cooperative matrices")
+    if LANE == "kompute" and request.param == "portable":
+        pytest.skip("the lane is about the back end, which `decode` uses in the same way")
     return request.param
 
 

@@ -20,6 +20,7 @@ from attention_cases import (
     options_for,
     qkv,
     run,
+    software_tries_only,
 )
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -35,7 +36,7 @@ def test_random_shapes_and_options(target, lane):
 
     # Each example compiles a pipeline. Each lane has its own seed, so that together they cover more.
     @seed(f"{lane} {kernel} {device is vkattn.default_device()}")
-    @settings(max_examples=(1 if lane.startswith("subgroup") else 2) if is_software(device) else 6)
+    @settings(max_examples=6 if not is_software(device) else 2 if lane == "debian" else 1)
     @given(st.data())
     def examples(data):
         _check_random_call(device, kernel, data, f"{lane} {kernel}".encode())
@@ -65,8 +66,10 @@ def test_every_option_at_once(target):
 
 @pytest.mark.subgroups
 @pytest.mark.parametrize("causal", [False, True])
-def test_both_sides_of_every_tile_edge(target, causal):
+def test_both_sides_of_every_tile_edge(lane, target, causal):
     device, kernel = target
+    if lane == "kompute":
+        pytest.skip("kp compiles a pipeline for each grid")
     for queries in (9,) if is_software(device) else (1, 300):  # a GPU has other tiles for few rows than for many
         with device.profile() as profile:
             run(device, kernel, *qkv(queries=queries))
@@ -89,9 +92,8 @@ def test_causal_with_an_offset(device, fused, q_offset):
         *(on_gpu(*sizes) for sizes in [(128, 128), (129, 65), (256, 256), (1, 575), (576, 576)]),
     ],
 )
+@software_tries_only("coopmat")
 def test_large_heads(device, fused, dim, value_dim):
-    if fused == "coopmat" and is_software(device):
-        pytest.skip("a software driver takes minutes to compile it")
     check(device, fused, *qkv(heads=2, kv_heads=1, queries=35, keys=75, dim=dim, value_dim=value_dim), causal=True)
 
 
@@ -114,7 +116,7 @@ def test_real_activations(device):
     assert reference.relative_error(got, data["expected"]) < 1e-3
 
 
-@pytest.mark.parametrize(("queries", "dtype"), [(1, FP16), (4, FP16), (40, FP16), (40, FP32), (40, BF16)])
+@pytest.mark.parametrize(("queries", "dtype"), [(1, FP16), (4, FP16), (40, FP16), (40, FP32), once(40, BF16)])
 def test_auto_picks_the_kernel(device, queries, dtype):
     q, k, v = qkv(queries=queries, dtype=dtype)
     with device.profile() as profile:

@@ -129,6 +129,7 @@ def test_the_result_is_of_the_kind_of_q(device):
     assert_close(got, want)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
 def test_pytorch_tensors(name):
     torch = pytest.importorskip("torch")

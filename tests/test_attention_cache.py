@@ -10,7 +10,7 @@ from vkattn import reference
 from vkattn.planning.routes import has_matrices_for
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), "q8_0"])
 def test_prefill_and_decode_in_each_dtype(device, dtype):
     model = Modelled(device, dtype=dtype)
     model.append(45)
@@ -117,7 +117,6 @@ def test_unused_slots_change_no_bit(device, dtype, garbage, truncated):
     assert results(garbage) == results(0)
 
 
-@pytest.mark.subgroups
 def test_lengths_of_0_1_and_5000(device):
     model = Modelled(device, batch=3)
     model.append(5000, [0, 1, 5000])
@@ -188,7 +187,7 @@ def test_truncate_and_reset(device):
     assert not model.cache.lengths.any() and not model.cache.attend(model.queries(), return_lse=True)[0].any()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), "q8_0"])
 def test_reorder(device, dtype):
     model = Modelled(device, batch=4, dtype=dtype)
     model.append(30, [30, 5, 0, 17])
@@ -200,8 +199,7 @@ def test_reorder(device, dtype):
 
 
 @pytest.mark.once
-@pytest.mark.kompute
-@pytest.mark.parametrize("dtype", ["float16", "q8_0"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.kompute), "q8_0"])
 @pytest.mark.parametrize("limits", [{"buffer_range": 4096}, {"workgroup_count": 1}], ids=str)
 def test_a_cache_past_the_limits(make_device, dtype, limits):
     model = Modelled(make_device(limits=limits), dtype=dtype)

@@ -4,7 +4,20 @@ import dataclasses
 
 import numpy as np
 import pytest
-from attention_cases import FP16, FP32, assert_close, check, every_option, is_software, on_gpu, once, paged, qkv, run
+from attention_cases import (
+    FP16,
+    FP32,
+    assert_close,
+    check,
+    every_option,
+    is_software,
+    on_gpu,
+    once,
+    paged,
+    qkv,
+    run,
+    software_tries_only,
+)
 
 import vkattn
 from vkattn import reference
@@ -12,7 +25,6 @@ from vkattn.planning.routes import FUSED_ROUTES, attention_kernels
 
 # One pipeline serves all the cuts of a call, so each limit can be tried with every option.
 OPTIONS = {"kv_lens": [70, 45, 0, 70, 9], "q_offset": [40, -3, 0, 60, 5], **every_option(5, 6, 19, 70)}
-EVERY_KERNEL_ON_A_GPU = [on_gpu("coopmat"), on_gpu("portable"), "decode"]
 
 
 def check_in_parts(device, kernel, *arrays, **options):
@@ -66,7 +78,7 @@ def test_arrays_past_the_buffer_range(make_device, fused, sizes, layout):
 
 @pytest.mark.once
 @pytest.mark.kompute
-@pytest.mark.parametrize("fused", EVERY_KERNEL_ON_A_GPU, indirect=True)
+@software_tries_only("decode")
 def test_masks_past_the_buffer_range_with_every_option(make_device, fused):
     options = {"kv_lens": [9000, 1100], "q_offset": [8500, 1098], **every_option(2, 2, 3, 9000)}
     check_in_parts(make_device(limits={"buffer_range": 32768}), fused, *qkv(2, 2, 1, 3, 9000), **options)
@@ -84,7 +96,7 @@ def test_pages_past_the_buffer_range(make_device, fused, heads):
 
 @pytest.mark.once
 @pytest.mark.kompute
-@pytest.mark.parametrize(("kernel", "queries"), [("auto", 1), ("auto", 20), on_gpu("portable", 20)])
+@pytest.mark.parametrize(("kernel", "queries"), [("auto", 1), ("auto", 20), ("portable", 20)])
 def test_largest_heads_in_16_kib_and_128_invocations(make_device, kernel, queries):
     device = make_device(limits={"shared_bytes": 16384, "workgroup_invocations": 128, "workgroup_size": 128})
     q, k, v = qkv(heads=1, queries=queries, keys=40, dim=576, value_dim=512)
@@ -99,7 +111,9 @@ def halves_of(keys, dim):
     return np.zeros((1, 1, 3, dim), FP16), k, v
 
 
-def test_131_072_keys_stay_under_the_loop_limit(device, fused):
+def test_131_072_keys_stay_under_the_loop_limit(lane, device, fused):
+    if lane == "swiftshader":
+        pytest.skip("has no loop limit, and is slow")
     assert (run(device, fused, *halves_of(131_072, 8))[0] == 0.5).all()
 
 

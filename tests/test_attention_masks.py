@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_cases import FP32, assert_close, check, normal, once, qkv, run
+from attention_cases import FP32, assert_close, check, normal, once, qkv, run, software_tries_only
 
 import vkattn
 from vkattn import reference
@@ -85,6 +85,7 @@ def test_tiles_hidden_by_causality_are_skipped(device, fused):
 
 
 @pytest.mark.once
+@software_tries_only("coopmat")
 def test_tiles_outside_the_window_are_skipped(device, fused):
     q, k, v = qkv(queries=500, keys=500)
     want = reference.attention(q, k, v, window=(100, 0))

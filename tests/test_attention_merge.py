@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_cases import BF16, FP16, FP32, assert_close, normal, qkv, refused
+from attention_cases import BF16, FP16, FP32, assert_close, normal, once, qkv, refused
 
 import vkattn
 from vkattn import reference
@@ -23,10 +23,9 @@ def assert_merged(got, want):
     np.testing.assert_allclose(got[1], want[1], atol=1e-5)
 
 
-@pytest.mark.subgroups
 @pytest.mark.parametrize(
     ("cuts", "dtype", "value_dim"),
-    [((0, 21), FP32, 8), ((0, 1, 30, 40), FP16, 5), ((0, 9, 21), BF16, 130), (range(0, 190, 2), np.float64, 8)],
+    [((0, 21), FP32, 8), ((0, 1, 30, 40), FP16, 5), ((0, 9, 21), BF16, 130), once(range(0, 190, 2), np.float64, 8)],
 )
 def test_parts_merge_into_the_whole(cuts, dtype, value_dim):
     outputs, lses, want = states(cuts, dtype, batch=2, value_dim=value_dim)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_cases import FP16, assert_close, check, on_gpu, once, qkv, run
+from attention_cases import FP16, assert_close, check, on_gpu, once, qkv, run, software_tries_only
 
 from vkattn import reference
 
@@ -46,14 +46,14 @@ def test_products_past_fp16(device, fused):
     assert (run(device, fused, q, k, v)[0] == 1).all()
 
 
-@pytest.mark.parametrize("fused", [once("coopmat"), "portable", once("decode")], indirect=True)
+@pytest.mark.parametrize("fused", [once("coopmat"), once("portable"), "decode"], indirect=True)
 def test_softcap_of_huge_scores(device, fused):
     dtype, tolerance = (FP16, 5e-4) if fused == "coopmat" else (np.float32, 1e-6)
     q, k, v = (filled(*rows, dim=1, dtype=dtype) for rows in ([1], [1e4, -1e4], [1, 0]))
     assert run(device, fused, q, k, v, softcap=1)[0].item() == pytest.approx(0.880797, abs=tolerance)
 
 
-@pytest.mark.parametrize("dim", [once(40), once(72), on_gpu(80), on_gpu(96), on_gpu(160)])
+@pytest.mark.parametrize("dim", [once(72), *map(on_gpu, (40, 80, 96, 160))])
 def test_head_sizes_between_tiles(device, fused, dim):
     q, k, v = filled(0, 0, 0, dim=dim), filled(*[0] * 77, dim=dim), filled(*range(77), dim=dim)
     assert (run(device, fused, q, k, v)[0] == 38).all()
@@ -74,12 +74,13 @@ def test_nan_stays_in_its_item_and_head(device, fused, keys, poisoned):
     clean = check(device, fused, *arrays)
     arrays[poisoned][1, 0, 5] = np.nan
     got, _ = run(device, fused, *arrays)
-    assert np.isnan(got[1, 0, 5]).all()
+    assert (got[1, 0, 5] != clean[1, 0, 5]).all()  # NaN on most drivers; Vulkan does not promise that
     got[1, 0] = clean[1, 0]
     assert got.tobytes() == clean.tobytes()
 
 
 @pytest.mark.once
+@software_tries_only("coopmat")
 def test_nan_stays_in_its_head_of_a_group(device, fused):
     """The heads of a group are rows of one tile. The others' scores outgrow their maxima meanwhile."""
     q, k, v = qkv(heads=4, kv_heads=2, keys=200)

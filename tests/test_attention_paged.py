@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from attention_cases import assert_close, check, every_option, on_gpu, once, paged, qkv, refused, run
+from attention_cases import (
+    assert_close,
+    check,
+    every_option,
+    on_gpu,
+    paged,
+    qkv,
+    refused,
+    run,
+    software_tries_only,
+)
 
 import vkattn
 from vkattn import reference
@@ -28,7 +38,8 @@ def test_pages_may_be_shared_and_repeated(device, fused):
     check(device, fused, q, k, v, block_table=[[2, 0, 1], [2, 0, 0], [2, 2, 2]], kv_lens=[48, 40, 33], causal=True)
 
 
-@pytest.mark.parametrize("fused", [on_gpu("coopmat"), on_gpu("portable"), once("decode")], indirect=True)
+@pytest.mark.once
+@software_tries_only("decode")
 def test_large_pages_in_bshd_with_every_option_and_split_keys(device, fused):
     q, k, v = qkv(batch=2, heads=4, kv_heads=2, queries=2, keys=1280, value_dim=12)
     *pools, table = paged(k, v, 64)

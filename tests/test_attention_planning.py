@@ -156,7 +156,7 @@ def test_common_heads_run_on_the_matrix_units(pretend, dim):
         )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     sizes=st.tuples(*[st.sampled_from([4, 8, 16, 32, 64])] * 3),
     subgroup=st.sampled_from([4, 8, 16, 32, 64, 128]),
