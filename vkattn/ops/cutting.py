@@ -38,12 +38,11 @@ def axis_too_wide(call: AttentionCall, keys: int, pages: int) -> int | None:
     reach = call.device.capabilities.limits.binding_reach
     rows = (ITEMS, HEADS, QUERIES)
     # Each array, the axis along which it is bound in pieces, their size, and the axes that a cut shortens.
-    pool = (0, pages, (HEADS,)) if call.block_table else (2, keys, (ITEMS, HEADS))
+    pool_axis, pool_size, pool_axes = (0, pages, (HEADS,)) if call.block_table else (2, keys, (ITEMS, HEADS))
     arrays: tuple[tuple[Tensor | None, int, int, tuple[int, ...]], ...] = (
         *((tensor, 0, call.q.shape[0], rows) for tensor in (call.q, call.out, call.lse)),
         *((tensor, 3, keys, rows) for tensor in (call.mask, call.bias)),
-        (call.k, *pool),
-        (call.v, *pool),
+        *((tensor, pool_axis, pool_size, pool_axes) for tensor in (call.k, call.v)),
     )
     for tensor, piece_axis, piece_size, axes in arrays:
         if tensor is None or tensor.buffer.nbytes <= reach:
