@@ -39,6 +39,7 @@ def test_finite_masks_hide_nothing_by_themselves(device, fused, keys, lowest):
 def test_a_mask_is_never_expanded(device):
     q, k, v = qkv(batch=8, queries=200, keys=400)
     row = normal(400)
+    vkattn.attention(q, k, v, mask=row, return_lse=True)  # the first call may run a self-test
     uploaded = []
     for mask in (row, np.broadcast_to(row, (8, 2, 200, 400)), np.broadcast_to(row.astype(float), (200, 400))):
         before = device.statistics().bytes_uploaded

@@ -88,7 +88,7 @@ def test_fp16_overflows_neither_scores_nor_sums(device, pipeline):
 @pytest.mark.once
 @pytest.mark.parametrize("queries", [1, 5])
 def test_a_cache_of_another_dtype(device, queries):
-    q, k, v = qkv(2, 4, 2, queries, dtype=FP16)
+    q, k, v = qkv(2, 4, 2, queries, dim=16, dtype=FP16)
     cache = vkattn.KVCache(2, 2, 16, dtype="float16")
     cache.append(k, v, counts=[21, 8])
     got = cache.attend(q.astype(FP32), kernel="staged")

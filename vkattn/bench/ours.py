@@ -73,7 +73,7 @@ class OurRunner:
                 else limits.matrix_units(device, work)
             ]
         if isinstance(work, Step):
-            return [_bare_submit(device) if work.kind == "bare submit and wait" else _step(device, work)]
+            return [_bare_submit(device, work) if work.kind.startswith("bare") else _step(device, work)]
         if isinstance(work, Linear):
             operands = linear_operands(device, work, copies, self._weights[work.format, work.rows])
         elif work.timing == "peak memory":
@@ -110,11 +110,12 @@ def _host_call(device: Device, work: Attention) -> Trial:
     return Trial(repeated(call), 1, lambda: check(results[0]), once=work.timing == "first call")
 
 
-def _bare_submit(device: Device) -> Trial:
+def _bare_submit(device: Device, work: Step) -> Trial:
     round_trip = getattr(device.dispatcher, "round_trip", None)
     if round_trip is None:
         raise UnsupportedError(f"the {device.backend} back end has no bare submission")
-    return Trial(repeated(round_trip), 1, lambda: 0.0)
+    poll = work.kind == "bare submit and poll"
+    return Trial(repeated(lambda: round_trip(poll)), 1, lambda: 0.0)
 
 
 def _step(device: Device, work: Step) -> Trial:

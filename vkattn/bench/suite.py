@@ -125,6 +125,10 @@ def _option_rows(sizes: Sizes) -> Iterator[Row]:
 def _head_size_rows(sizes: Sizes) -> Iterator[Row]:
     for head_dim in sizes.other_head_dims:
         yield Row(f"D {head_dim}", _versus(_prefill(sizes, head_dim, sizes.lengths[1]), FLASH), floor=0.5, goal=0.9)
+    for causal in (False, True):
+        work = replace(_one_sequence(sizes, sizes.lengths[1]), batch=2, causal=causal)
+        title = f"D {work.head_dim}, 2 × {work.heads} heads{', causal' * causal}"
+        yield Row(title, _versus(work, FLASH), floor=0.75)
 
 
 def _unknown_order_rows(sizes: Sizes) -> Iterator[Row]:
@@ -181,6 +185,10 @@ def _step_rows(sizes: Sizes) -> Iterator[Row]:
     bare = Step("bare submit and wait", history)
     yield Row("Replayed step against a bare submit", _beside(Step("replayed step", history), bare), "cost", floor=2)
     yield Row("Plain step against a bare submit", _beside(Step("plain step", history), bare), "cost", goal=2)
+    # vkattn polls for a moment before it sleeps, which by itself beats vkWaitForFences.
+    polled = Step("bare submit and poll", history)
+    for kind in ("replayed step", "plain step"):
+        yield Row(f"{kind.capitalize()} against a polled submit", _beside(Step(kind, history), polled), "cost")
 
 
 def _host_rows(sizes: Sizes) -> Iterator[Row]:

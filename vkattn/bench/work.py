@@ -104,7 +104,7 @@ class Linear:
 class Step:
     """Append one token to a short cache, attend, and wait, from Python; or only submit and wait."""
 
-    kind: Literal["replayed step", "plain step", "bare submit and wait"]
+    kind: Literal["replayed step", "plain step", "bare submit and wait", "bare submit and poll"]
     history: Attention
 
     @property

@@ -147,9 +147,9 @@ class VulkanDispatcher(Dispatcher):
             self._pipelines.save()
         self.context.close()
 
-    def round_trip(self) -> None:
-        """Submit an empty command buffer and wait, with raw calls: the least that any call can cost. Takes no lock."""
-        self._queue.round_trip()
+    def round_trip(self, poll: bool) -> None:
+        """Submit an empty command buffer and wait, with raw calls and no lock. `poll` waits as `synchronize` does."""
+        self._queue.round_trip(poll)
 
     def pipeline_statistics(self, kernel: Kernel) -> dict[str, float]:
         """The driver's figures, such as registers and spills. Empty without VKATTN_PIPELINE_STATISTICS=1."""

@@ -114,7 +114,7 @@ class Queue:
         while self._retired and self.is_done(self._retired[0][0]):
             self._retired.popleft()[1]()
 
-    def round_trip(self) -> None:
+    def round_trip(self, poll: bool) -> None:
         if self._empty is None:
             frame = _Frame(self._context, replayed=True)
             frame.commands.encode(())
@@ -122,7 +122,7 @@ class Queue:
         calls, frame = self._calls, self._empty
         calls.vkResetFences(self._device, 1, frame.fences)
         check(calls.vkQueueSubmit(self._raw, 1, frame.commands.submit_info, frame.fence), "submitting work")
-        if not self._spins or self._spin(frame.fence) != vk.VK_SUCCESS:  # as `wait` does, or it would be the slower
+        if not (poll and self._spins) or self._spin(frame.fence) != vk.VK_SUCCESS:
             check(calls.vkWaitForFences(self._device, 1, frame.fences, 1, 2**64 - 1), "waiting for the device")
 
     def _spin(self, fence: CData) -> int:
