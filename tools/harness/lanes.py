@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tools.harness import environments, kompute, vulkan_stack
+from tools.harness.shell import CACHE
 from tools.harness.vulkan_stack import Variables
 
 
@@ -22,12 +23,19 @@ class Lane:
         return environments.python_in(self.environment()), variables
 
 
+def _subgroups_of(size: int) -> Variables:
+    """Mesa's shader cache does not tell vector widths apart, and code cached for another one crashes."""
+    return {"LP_NATIVE_VECTOR_WIDTH": str(32 * size), "MESA_SHADER_CACHE_DIR": str(CACHE / f"mesa-subgroup{size}")}
+
+
 # Longest first, so that the cores finish together.
 LANES = (
-    Lane("current", vulkan_stack.current_lavapipe, {"LP_NATIVE_VECTOR_WIDTH": "256"}),
-    Lane("kompute", vulkan_stack.current_lavapipe, {"VKATTN_BACKEND": "kompute"}, kompute.environment),
+    Lane("current", vulkan_stack.current_lavapipe, _subgroups_of(8)),
+    Lane(
+        "kompute", vulkan_stack.current_lavapipe, {"VKATTN_BACKEND": "kompute", **_subgroups_of(8)}, kompute.environment
+    ),
     Lane("debian", vulkan_stack.system_lavapipe),
     Lane("swiftshader", vulkan_stack.swiftshader),
-    Lane("subgroup16", vulkan_stack.current_lavapipe, {"LP_NATIVE_VECTOR_WIDTH": "512"}),
-    Lane("subgroup4", vulkan_stack.current_lavapipe, {"LP_NATIVE_VECTOR_WIDTH": "128"}),
+    Lane("subgroup16", vulkan_stack.current_lavapipe, _subgroups_of(16)),
+    Lane("subgroup4", vulkan_stack.current_lavapipe, _subgroups_of(4)),
 )
