@@ -176,7 +176,7 @@ def test_the_tool_times_and_checks_vkattn_and_names_an_absent_peer(tmp_path):
     assert "ggml is absent" in done.stdout
     measured = json.loads((tmp_path / "results.json").read_text())["measurements"]
     ours = [each for each in measured.values() if each["subject"] == suite.VKATTN]
-    assert len(ours) == 9
+    assert len(ours) == 10
     assert all(each["failure"] is None and min(each["samples"]) > 0 for each in ours)
 
 
