@@ -73,9 +73,9 @@ def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) ->
         across = max(across, queries * ceil_div(value_dim, 4 * merging.quads))
     too_long = work_per_key * _keys_in_reach(call, tiling, pieces[0].keys) > limits.submission_work
     scratch_bytes = (parts > 1) * items * heads * queries * parts * record * 4
-    axis = axis_too_wide(call, pieces[0].keys, pieces[0].pages)
-    if axis is not None:
-        pass
+    axis: int | None = None
+    if (wide := axis_too_wide(call, pieces[0].keys, pieces[0].pages)) is not None:
+        axis = wide
     elif items > limits.workgroup_count[2]:
         axis = ITEMS
     elif (heads if parts > 1 else heads // group) > limits.workgroup_count[1]:

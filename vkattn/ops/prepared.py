@@ -57,7 +57,7 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
 
 def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Hashable:
     """None if an argument is anything but a scalar, a tuple of them, `device` or a tensor on it. Fills `buffers`."""
-    parts: list[Hashable] = []
+    parts: list[object] = []
     for value in arguments:
         if value is None:
             parts.append(None)
