@@ -30,3 +30,8 @@ def halves(size: int, unit: int = 1) -> tuple[tuple[int, int], tuple[int, int]]:
     """Two (start, length) ranges that cover `size`, the first a multiple of `unit` where it can be."""
     first = size // 2 // unit * unit or (unit if unit < size else size // 2)
     return (0, first), (first, size - first)
+
+
+def even_share(count: int, most: int) -> int:
+    """The size of the fewest equal batches of at most `most` that cover `count`."""
+    return ceil_div(count, ceil_div(count, max(most, 1)))

@@ -1,7 +1,7 @@
 """Runs an attention call on a fused kernel, in as many dispatches as the device's limits ask for."""
 
 from vkattn.dtypes import FLOAT32
-from vkattn.integers import ceil_div
+from vkattn.integers import ceil_div, spans
 from vkattn.kernels import fused
 from vkattn.kernels.attention_call import AttentionCall
 from vkattn.kernels.fused import KeyPiece
@@ -47,7 +47,7 @@ def _pieces(call: AttentionCall, tiling: Tiling) -> list[KeyPiece]:
     else:
         page_bytes = max(k.strides[0], v.strides[0], 1) * k.dtype.itemsize
         step = max(1, capabilities.limits.binding_reach // page_bytes)
-        pools = [(first, min(step, k.shape[0] - first)) for first in range(0, k.shape[0], step)]
+        pools = list(spans(k.shape[0], step))
     step = keys_per_dispatch(capabilities.limits, tiling, key_bytes, tiling.rows * _work_per_score(call, tiling))
     blocks = ceil_div(queries * heads // k.shape[1], tiling.rows) * ceil_div(call.out.shape[3], tiling.columns)
     pieces = []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from vkattn.dtypes import FLOAT16
-from vkattn.integers import ceil_div, round_up
+from vkattn.integers import ceil_div, even_share, round_up
 from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_subgroup_size, required_subgroup_size
 from vkattn.planning.tiling import Heads, Tiling
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
@@ -55,11 +55,6 @@ def _lane_constants(shape: MatrixShape, order: MatrixOrder, subgroup: int) -> di
     }
 
 
-def _even_share(count: int, most: int) -> int:
-    """The size of the fewest equal batches of at most `most` that cover `count`."""
-    return ceil_div(count, ceil_div(count, max(most, 1)))
-
-
 def _precision(heads: Heads) -> str:
     return "fp16" if heads.q_dtype == FLOAT16 else "bf16"
 
@@ -96,8 +91,8 @@ def tiling(
         own_constants={
             **_lane_constants(shape, order, subgroup),
             "LOADERS_PER_ROW": min((count for count in (16, 8, 4, 2) if count <= threads), key=passes),
-            "STAGED_TILES": _even_share(depth_tiles, spare // (rows * shape.k * 2)),
-            "STAGED_SUMS": _even_share(columns // shape.n, spare // (subgroups * shape.m * shape.n * 4)),
+            "STAGED_TILES": even_share(depth_tiles, spare // (rows * shape.k * 2)),
+            "STAGED_SUMS": even_share(columns // shape.n, spare // (subgroups * shape.m * shape.n * 4)),
             "QUICK": capabilities.type != "software" or heads.head_dim <= 32,  # it doubles the time to compile
         },
         # A driver may emulate a load or a product with a loop over the subgroup.
@@ -114,7 +109,7 @@ def tilings(capabilities: Capabilities, heads: Heads, shape: MatrixShape, order:
     in_registers = works_in_registers(shape, order)
 
     def slice_of(most: int) -> int:
-        return round_up(_even_share(heads.value_dim, most), shape.n)
+        return round_up(even_share(heads.value_dim, most), shape.n)
 
     if capabilities.type == "software":
         # Compile time grows with the unrolled code. And lavapipe takes a subgroup's barrier for the workgroup's.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vkattn.dtypes import FLOAT32
-from vkattn.integers import ceil_div, next_power_of_two, round_up
+from vkattn.integers import ceil_div, even_share, next_power_of_two, round_up
 from vkattn.planning.tiling import Heads, Tiling
 from vkattn.runtime.capabilities import Capabilities
 
@@ -11,14 +11,13 @@ from vkattn.runtime.capabilities import Capabilities
 def portable_tiling(
     heads: Heads, threads: int, across: int, own_rows: int, keys: int, most_columns: int, depth: int, step_keys: int
 ) -> Tiling:
-    slices = ceil_div(heads.value_dim, most_columns)
     depth = min(depth, round_up(heads.head_dim, 8))
     return Tiling(
         shader="portable",
         threads=threads,
         rows=threads // across * own_rows,
         keys=keys,
-        columns=round_up(ceil_div(heads.value_dim, slices), max(8, 4 * across)),
+        columns=round_up(even_share(heads.value_dim, most_columns), max(8, 4 * across)),
         own_constants={"ACROSS": across, "STEP_DEPTH": depth, "STEP_KEYS": step_keys},
         loops_per_tile=2 * (ceil_div(heads.head_dim, depth) + keys // step_keys + 3),
         resident=max(1, 256 // threads),
