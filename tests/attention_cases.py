@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import vkattn
 from vkattn import reference
-from vkattn.planning.routes import FUSED_ROUTES, has_matrices_for
+from vkattn.ops.attention.plan.routes import FUSED_ROUTES, has_matrices_for
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 

@@ -17,8 +17,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vkattn
-from vkattn.ops.matrix_order import assume_unknown
-from vkattn.planning.routes import FUSED_ROUTES, attention_kernels
+from vkattn.core.matrix_order import assume_unknown
+from vkattn.ops.attention.plan.routes import FUSED_ROUTES, attention_kernels
 
 LANE = os.environ.get("VKATTN_LANE", "")
 MARKERS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import vkattn
-from vkattn.planning.routes import FUSED_ROUTES
+from vkattn.ops.attention.plan.routes import FUSED_ROUTES
 
 MARKS = [
     pytest.mark.once,

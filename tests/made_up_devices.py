@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from vkattn.planning.matrices import BitOrder, MatrixOrder
+from vkattn.core.matrices import BitOrder, MatrixOrder
 from vkattn.runtime.capabilities import FEATURES, Capabilities, Limits, MatrixShape
 
 _LIMITS = Limits(

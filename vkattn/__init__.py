@@ -1,6 +1,9 @@
 """Attention for any Vulkan GPU."""
 
-from vkattn.arrays import to_device
+from vkattn import kernels as kernels
+from vkattn.core.arrays import to_device
+from vkattn.core.tensor import Tensor
+from vkattn.device_info import DeviceInfo, devices
 from vkattn.errors import (
     DeviceLostError,
     InvalidArgumentError,
@@ -11,15 +14,13 @@ from vkattn.errors import (
     VkattnError,
 )
 from vkattn.integrations._sdpa import scaled_dot_product_attention
-from vkattn.ops.attention import attention
-from vkattn.ops.device_info import DeviceInfo, devices
-from vkattn.ops.kv_cache import KVCache
-from vkattn.ops.linear import linear
-from vkattn.ops.merge import merge_states
-from vkattn.ops.multihead import multihead_attention
-from vkattn.ops.quantized_weight import QuantizedWeight
+from vkattn.ops.attention.api import attention
+from vkattn.ops.attention.merge import merge_states
+from vkattn.ops.cache.api import KVCache
+from vkattn.ops.layers.multihead import multihead_attention
+from vkattn.ops.linear.api import linear
+from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device, default_device
-from vkattn.tensor import Tensor
 
 __all__ = [
     "Device",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vkattn.planning.routes import attention_kernels
+from vkattn.ops.attention.plan.routes import attention_kernels
 from vkattn.runtime.capabilities import DeviceType, Limits, MatrixShape
 from vkattn.runtime.device import list_capabilities
 

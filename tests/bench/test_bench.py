@@ -24,8 +24,8 @@ from vkattn.bench.subject import Subject
 from vkattn.bench.suite import Job, Pair, Row
 from vkattn.bench.work import Attention, Linear
 from vkattn.cli import app
-from vkattn.ops import tuning
-from vkattn.planning import portable
+from vkattn.core import tuning
+from vkattn.ops.attention.plan import portable
 
 pytestmark = pytest.mark.once
 
@@ -167,7 +167,7 @@ def test_a_fault_costs_one_job(device, tmp_path):
 
 
 def test_the_tool_times_and_checks_vkattn_and_names_an_absent_peer(tmp_path):
-    tool = Path(__file__).parent.parent / "tools" / "benchmark.py"
+    tool = Path(__file__).parents[2] / "tools" / "benchmark.py"
     options = ["--size", "tiny", "--only", "decode,step", "--peers", "ggml", "--ggml-libs", str(tmp_path)]
     command = [sys.executable, str(tool), *options, "-o", str(tmp_path)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

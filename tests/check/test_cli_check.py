@@ -7,13 +7,13 @@ import pytest
 from command_line import vkattn_command
 
 import vkattn
-from vkattn.check import staged
 from vkattn.check.run import cases_for
-from vkattn.check.weights import random_weights
+from vkattn.cli.shader_catalog import GROUPS
 from vkattn.compiler.library import load_module
-from vkattn.compiler.variants import GROUPS
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
-from vkattn.planning.routes import attention_kernels
+from vkattn.ops.attention.plan.routes import attention_kernels
+from vkattn.ops.linear.formats import BLOCK_FORMATS
+from vkattn.ports.ggml.random_weights import random_weights
+from vkattn.ports.mnn import matmul
 
 once = pytest.mark.once
 
@@ -65,8 +65,8 @@ def test_the_table_is_markdown_with_the_device_and_the_driver(device):
     assert (status, err) == (0, "")
     assert device.name in out and device.capabilities.driver in out and "\x1b" not in out
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("|")]
-    assert [row[0] for row in rows[2:]] == ["rearrange_qkv", "rearrange_q", "transpose_32_16"]
-    assert rows[3] == ["rearrange_q", "2/2", "float32", "0.0e+00", "0", "ok"]
+    assert [row[0] for row in rows[2:]] == ["transpose_32_16", "rearrange_qkv", "rearrange_q"]
+    assert rows[4] == ["rearrange_q", "2/2", "float32", "0.0e+00", "0", "ok"]
 
 
 @once
@@ -99,7 +99,7 @@ def test_a_mismatch_fails_the_command_and_the_rest_still_runs(monkeypatch, spoil
         result = kernel(query, *arguments, **options)
         return spoil(result, options["device"]) if query.dtype == np.float32 else result
 
-    monkeypatch.setattr(staged.kernels, "matmul_qk_decode", spoilt_in_fp32)
+    monkeypatch.setattr(matmul, "matmul_qk_decode", spoilt_in_fp32)
     status, out, _ = vkattn_command("check", "--only", "matmul_qk_decode")
     assert status == 1 and f"- FAILED matmul_qk_decode (float32): {failure}" in out and "1 of 2 checks failed" in out
     status, out, _ = vkattn_command("check", "--only", "matmul_qk_decode", "--json")
@@ -109,7 +109,7 @@ def test_a_mismatch_fails_the_command_and_the_rest_still_runs(monkeypatch, spoil
 
 @once
 def test_a_family_that_failed_its_self_test_fails_the_check(monkeypatch):
-    monkeypatch.setattr("vkattn.ops.self_test.passes", lambda device, family, check: False)
+    monkeypatch.setattr("vkattn.core.self_test.passes", lambda device, family, check: False)
     status, out, _ = vkattn_command("check", "--only", "attention decode")
     assert status == 1 and "failed its self-test" in out
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from command_line import toolchain_or_skip, vkattn_command
 
+from vkattn.cli.shader_selection import all_variants
 from vkattn.compiler.library import load_module
 from vkattn.compiler.reflection import reflect
-from vkattn.compiler.selection import all_variants
 from vkattn.dtypes import FLOAT32
 from vkattn.runtime.dispatcher import BufferRange, Dispatch, Kernel
 

@@ -7,11 +7,11 @@ import pytest
 from command_line import toolchain_or_skip, vkattn_command
 
 from vkattn import ShaderCompileError
+from vkattn.cli.shader_catalog import GROUPS
+from vkattn.cli.shader_selection import all_variants
 from vkattn.compiler.build import build
 from vkattn.compiler.library import SHADER_DIR, SPIRV_DIR, load_module
-from vkattn.compiler.selection import all_variants
 from vkattn.compiler.variant import Variant
-from vkattn.compiler.variants import GROUPS
 from vkattn.runtime.capabilities import FEATURES
 
 pytestmark = pytest.mark.once
@@ -63,7 +63,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "deep.comp").write_text('#version 450\n#include "outer.glsl"\nvoid main() {}\n')
     (tmp_path / "flat.comp").write_text("#version 450\nvoid main() {}\n")
     groups = {"toy": [Variant("deep", "deep.comp"), Variant("flat", "flat.comp")]}
-    monkeypatch.setattr("vkattn.compiler.selection.GROUPS", groups)
+    monkeypatch.setattr("vkattn.cli.shader_selection.GROUPS", groups)
     for name, value in {"GROUPS": groups, "SHADER_DIR": tmp_path, "SPIRV_DIR": tmp_path / "spirv"}.items():
         monkeypatch.setattr(f"vkattn.cli.compile.{name}", value)
     assert vkattn_command("compile").err.count("compiled") == 2

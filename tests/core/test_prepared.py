@@ -10,7 +10,8 @@ from cache_cases import Modelled
 
 import vkattn
 from vkattn import reference
-from vkattn.ops import prepared, routing, tuning
+from vkattn.core import prepared, tuning
+from vkattn.ops.attention import routing
 
 
 def resident(device, seed=0, keys=21):

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkattn.arrays import to_device
-from vkattn.tensor import dense_strides
+from vkattn.core.arrays import to_device
+from vkattn.core.tensor import dense_strides
 
 GOLDENS = Path(__file__).parent.parent / "goldens"
 # A multiple of every device's binding alignment.

@@ -97,5 +97,5 @@ def test_the_example_generates_text(monkeypatch, capsys):
     arguments = ["What is the capital of France?", "--model", files(SMOLLM2), "--tokens", "7"]
     monkeypatch.setattr(sys, "argv", ["generate.py", *arguments])
     with shaders_ran(at_least=7 * 30):
-        runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"), run_name="__main__")
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"), run_name="__main__")
     assert "Paris" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import vkattn
-from vkattn.kernels.copy import dense, fill
+from vkattn.core.copy import dense, fill
 from vkattn.runtime.capabilities import FEATURES
 from vkattn.runtime.device import list_capabilities
 from vkattn.runtime.selection import choose

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import vkattn
+from vkattn.core.copy import dense
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from vkattn.kernels.copy import dense
 from vkattn.runtime import disk_cache
 
 PIPELINES = "pipelines.bin"
@@ -96,7 +96,7 @@ def test_unwritable_cache_is_ignored(capabilities, blocked):
 def test_two_processes_share_a_cache(vulkan_only, capabilities, run_python):
     source = """
         import numpy as np, vkattn
-        from vkattn.kernels.copy import dense
+        from vkattn.core.copy import dense
         for _ in range(8):
             with vkattn.Device() as device:
                 assert (dense(vkattn.to_device(np.full(6, 3.0), device), np.dtype("{}")).numpy() == 3).all()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import vkattn
+from vkattn.core.copy import copy, dense, fill
 from vkattn.dtypes import FLOAT16, FLOAT32
-from vkattn.kernels.copy import copy, dense, fill
 
 
 def zeros(device, count=8):

@@ -15,8 +15,8 @@ from workloads import WORKLOADS, assert_all
 import vkattn
 from vkattn import reference
 from vkattn.compiler.library import load_module
+from vkattn.core.copy import fill
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT32
-from vkattn.kernels.copy import fill
 from vkattn.runtime.dispatcher import BufferRange, Dispatch, Kernel, TexelFormat
 from vkattn.runtime.kompute import memory, pipelines, session
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import vkattn
+from vkattn.core.copy import dense, fill
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from vkattn.kernels.copy import dense, fill
 from vkattn.runtime import host_memory
 from vkattn.runtime.dispatcher import TexelFormat
 

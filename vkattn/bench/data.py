@@ -10,7 +10,7 @@ from vkattn import reference
 from vkattn.bench.work import Attention, Linear, Step, Work
 from vkattn.dtypes import FLOAT16, FLOAT32, HostArray
 from vkattn.errors import UnsupportedError
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
+from vkattn.ops.linear.formats import BLOCK_FORMATS
 from vkattn.reference import TOLERANCES, relative_error
 
 # Takes a result, and gives its relative L2 error on the sampled rows.

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from vkattn.arrays import to_device
 from vkattn.bench.data import normal
 from vkattn.bench.subject import Trial
 from vkattn.bench.timing import captured
 from vkattn.bench.work import Limit
+from vkattn.core.arrays import to_device
+from vkattn.core.launch import launch, specialize
+from vkattn.core.matrices import matrix_shape, matrix_subgroup_size, required_subgroup_size
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, UINT32
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div
-from vkattn.kernels.launch import launch, specialize
-from vkattn.planning.matrices import matrix_shape, matrix_subgroup_size, required_subgroup_size
 from vkattn.reference import relative_error
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 _THREADS = 128
 _LOADS = 16

@@ -10,9 +10,9 @@ import vkattn
 from vkattn.bench.data import AttentionData, attention_data, linear_data
 from vkattn.bench.timing import Call
 from vkattn.bench.work import Attention, Linear
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import HostArray
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 _PAGE_SIZE = 16
 

@@ -17,8 +17,8 @@ from vkattn.bench.sizes import Sizes
 from vkattn.bench.subject import Subject, Trial
 from vkattn.bench.timing import captured, repeated
 from vkattn.bench.work import Attention, Limit, Linear, Step, Work
+from vkattn.core.matrix_order import assume_unknown
 from vkattn.errors import UnsupportedError
-from vkattn.ops.matrix_order import assume_unknown
 from vkattn.runtime.device import Device
 
 # A step's cache grows by at most this many tokens, and is then cut back.

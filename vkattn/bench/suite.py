@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from vkattn.bench.sizes import Sizes
 from vkattn.bench.work import Attention, Cost, Limit, Linear, Step, Work
 from vkattn.errors import InvalidArgumentError
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
+from vkattn.ops.linear.formats import BLOCK_FORMATS
 
 VKATTN = "vkattn"
 UNKNOWN_ORDER = "vkattn, unknown element order"

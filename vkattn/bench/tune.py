@@ -11,15 +11,17 @@ from vkattn.bench.operands import Operands, attention_operands, linear_operands
 from vkattn.bench.sizes import Sizes
 from vkattn.bench.timing import time_calls
 from vkattn.bench.work import Attention, Linear, Work
+from vkattn.core import tuning
+from vkattn.core.copy import fill
+from vkattn.core.tensor import Tensor
+from vkattn.core.tuning import Choice
 from vkattn.dtypes import FLOAT32
 from vkattn.errors import UnsupportedError
-from vkattn.kernels.copy import fill
-from vkattn.ops import linear, routing, tuning
-from vkattn.ops.tuning import Choice
-from vkattn.planning.linear import tuning_key
-from vkattn.planning.linear_tilings import LinearProblem
+from vkattn.ops.attention import routing
+from vkattn.ops.linear import api as linear
+from vkattn.ops.linear.plan.plans import tuning_key
+from vkattn.ops.linear.plan.tilings import LinearProblem
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 # A smaller gain over the default may be noise.
 _WORTHWHILE = 1.02

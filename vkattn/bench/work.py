@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
+from vkattn.ops.linear.formats import BLOCK_FORMATS
 
 Unit = Literal["TFLOP/s", "GB/s"]
 

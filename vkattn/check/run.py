@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
-from vkattn.check import attention, cross, linear, staged
-from vkattn.check.case import Case, Pairs
+from vkattn.core.case import Case, Pairs
+from vkattn.discovery import modules_named
 from vkattn.errors import DeviceLostError, InvalidArgumentError, VkattnError
 from vkattn.reference import relative_error
 from vkattn.runtime.device import Device
@@ -25,8 +26,7 @@ class Outcome:
 
 def cases_for(device: Device, only: Sequence[str] = ()) -> list[Case]:
     """Grouped by kernel. `only` keeps those whose kernel's name contains one of its words."""
-    found = [case for family in (attention, staged, cross) for case in family.cases(device.capabilities)]
-    found += _linear_cases(device)
+    found = [case for folder, module in modules_named("cases").items() for case in _cases_of(folder, module, device)]
     names = list(dict.fromkeys(case.kernel for case in found))
     for word in only:
         if not any(word in name.lower() for name in names):
@@ -35,17 +35,17 @@ def cases_for(device: Device, only: Sequence[str] = ()) -> list[Case]:
     return sorted(kept, key=lambda case: names.index(case.kernel))
 
 
-def _linear_cases(device: Device) -> list[Case]:
-    """Planning them runs a probe on the device. If that breaks, the report must still be made."""
+def _cases_of(folder: str, module: ModuleType, device: Device) -> list[Case]:
+    """Listing them may run a probe on the device. If that breaks, the report must still be made."""
+
+    def fail_to_plan(device: Device) -> Pairs:
+        list(module.cases(device))
+        raise VkattnError("planning failed, though not on a second try")
+
     try:
-        return list(linear.cases(device))
+        return list(module.cases(device))
     except VkattnError:
-        return [Case("linear", "planning", 0, _fail_to_plan)]
-
-
-def _fail_to_plan(device: Device) -> Pairs:
-    list(linear.cases(device))
-    raise VkattnError("planning failed, though not on a second try")
+        return [Case(folder, "planning", 0, fail_to_plan)]
 
 
 def run_cases(device: Device, cases: Sequence[Case]) -> Generator[Outcome, None, None]:

@@ -12,15 +12,15 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from vkattn.cli.shader_catalog import GROUPS
+from vkattn.cli.shader_selection import PATHS, PRECISIONS, Selection, is_file, path_of, precisions_of
 from vkattn.compiler import reflection
 from vkattn.compiler.build import build, write_whole
 from vkattn.compiler.bundle import Bundle
 from vkattn.compiler.library import SHADER_DIR, SPIRV_DIR
 from vkattn.compiler.module import Module
-from vkattn.compiler.selection import PATHS, PRECISIONS, Selection, is_file, path_of, precisions_of
 from vkattn.compiler.toolchain import Toolchain
 from vkattn.compiler.variant import Variant
-from vkattn.compiler.variants import GROUPS
 from vkattn.errors import InvalidArgumentError, ShaderCompileError
 
 _Words = list[str] | None

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from vkattn.ops.device_info import DeviceInfo, devices
+from vkattn.device_info import DeviceInfo, devices
 
 
 def list_devices(as_json: Annotated[bool, Option("--json", help="Print every field and limit.")] = False) -> None:

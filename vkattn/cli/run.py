@@ -11,7 +11,7 @@ from vkattn.cli.array_files import check_target, read_arrays, write_arrays
 from vkattn.cli.device_options import Backend, Selector
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError
-from vkattn.ops.attention import attention
+from vkattn.ops.attention.api import attention
 from vkattn.runtime.device import Device
 
 _REQUIRED = ("q", "k", "v")

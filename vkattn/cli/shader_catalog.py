@@ -1,16 +1,21 @@
-"""The table of variants. Each group has a folder of its own in shaders/ and in spirv/."""
+"""The bundled variants, gathered from each folder's `variants.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from vkattn.compiler.variant import Variant
-from vkattn.compiler.variants import bench, cross, fused, ported, quant, runtime, staged
+from vkattn.discovery import modules_named
 
-GROUPS: Mapping[str, tuple[Variant, ...]] = {
-    "fused": fused.VARIANTS,
-    "staged": staged.VARIANTS,
-    "cross": cross.VARIANTS,
-    "quant": quant.VARIANTS,
-    "ported": ported.VARIANTS,
-    "bench": bench.VARIANTS,
-    "runtime": runtime.VARIANTS,
+# A group is one folder of shaders/, and has a folder of the same name in spirv/.
+GROUPS: Mapping[str, Sequence[Variant]] = {name: module.VARIANTS for name, module in modules_named("variants").items()}
+
+_DENSE_MASK = [variant for variant in GROUPS["attention"] if variant.name == "dense_mask"]
+_FUSED_ATTENTION = [variant for variant in GROUPS["attention"] if variant not in _DENSE_MASK]
+
+# Released names for sets of variants, which `vkattn compile` takes wherever it takes a group.
+GROUP_ALIASES: Mapping[str, Sequence[Variant]] = {
+    "fused": (*_FUSED_ATTENTION, *GROUPS["cache"], *GROUPS["core"]),
+    "staged": (*GROUPS["mnn"], *_DENSE_MASK),
+    "cross": GROUPS["ncnn"],
+    "quant": GROUPS["linear"],
+    "ported": GROUPS["ggml"],
 }

@@ -1,13 +1,13 @@
 """Turns what a person types into variants: a group, a kernel, a variant or a file, on a path and in a precision."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vkattn.cli.shader_catalog import GROUP_ALIASES, GROUPS
 from vkattn.compiler.library import load_module
 from vkattn.compiler.variant import Variant
-from vkattn.compiler.variants import GROUPS
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS
 from vkattn.errors import InvalidArgumentError
 
@@ -55,7 +55,7 @@ class Selection:
             close = difflib.get_close_matches(name, _bundled_names(), n=1)
             hint = f"did you mean {close[0]}?" if close else "see `vkattn compile --list`"
             raise InvalidArgumentError(f"{name} is neither a bundled kernel nor a file; {hint}")
-        named = GROUPS.get(name or "") or [v for v in all_variants() if name in (None, v.kernel, v.name)]
+        named = _groups().get(name or "") or [v for v in all_variants() if name in (None, v.kernel, v.name)]
         chosen = list(filter(self._admits, named))
         if named and not chosen:
             precisions = _listed(precision for variant in named for precision in precisions_of(variant))
@@ -68,7 +68,7 @@ class Selection:
     def plainest(self, name: str | None) -> list[Variant]:
         """As `every`, but a kernel's name stands for its fp32 buffer variant, unless another is asked for."""
         chosen = self.every(name)
-        if name is None or name in GROUPS:
+        if name is None or name in _groups():
             return chosen
         chosen = [variant for variant in chosen if variant.name == name] or chosen
         chosen = [variant for variant in chosen if path_of(variant) == "buffer"] or chosen
@@ -96,8 +96,12 @@ class Selection:
         return self.path in (None, path_of(variant)) and self.precision in (None, *precisions)
 
 
+def _groups() -> dict[str, Sequence[Variant]]:
+    return {**GROUPS, **GROUP_ALIASES}
+
+
 def _bundled_names() -> set[str]:
-    return {*GROUPS, *(name for variant in all_variants() for name in (variant.kernel, variant.name))}
+    return {*_groups(), *(name for variant in all_variants() for name in (variant.kernel, variant.name))}
 
 
 def _listed(values: Iterable[str]) -> str:

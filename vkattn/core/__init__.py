@@ -1,1 +1,1 @@
-"""Pure functions from a device's capabilities and a problem to kernels, tiles and splits."""
+"""What every operation is built from: tensors, argument checks, launches, splitting and choosing a kernel."""

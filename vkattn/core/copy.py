@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from vkattn.core.launch import launch, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS, DType
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div, halves
-from vkattn.kernels.launch import launch, specialize
-from vkattn.tensor import Tensor
 
 _THREADS = 128
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from vkattn.compiler.library import load_module
 from vkattn.compiler.module import Scalar
+from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import BufferRange, Dispatch, Image, Kernel, Resource, TexelFormat
-from vkattn.tensor import Tensor
 
 _PACK_CODES = {"bool": "I", "int": "i", "uint": "I", "float": "f"}
 

@@ -1,11 +1,11 @@
 """Asks the driver which lane holds which element of a cooperative matrix."""
 
+from vkattn.core.launch import launch, specialize
+from vkattn.core.matrices import BitOrder, MatrixOrder, bit_order, matrix_subgroup_size, required_subgroup_size
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import UINT32
-from vkattn.kernels.launch import launch, specialize
-from vkattn.planning.matrices import BitOrder, MatrixOrder, bit_order, matrix_subgroup_size, required_subgroup_size
 from vkattn.runtime.capabilities import MatrixShape
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 _UNKNOWN = MatrixOrder(None, None, None)
 

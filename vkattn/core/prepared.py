@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from vkattn.core import tuning
+from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import DType
-from vkattn.ops import tuning
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Buffer, BufferRange, Dispatch, Resource
-from vkattn.tensor import Shape, Tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.arrays import Array, ArrayLike, as_array, common_device, deliver
+from vkattn.core.arrays import Array, ArrayLike, as_array, common_device, deliver
+from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import BOOL, HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.integrations._torch_calls import autocast, forward_only, refuse_dropout
-from vkattn.ops.attention import attention
-from vkattn.ops.attention_options import check_flag
-from vkattn.tensor import Shape, Tensor
+from vkattn.ops.attention.api import attention
+from vkattn.ops.attention.arguments import check_flag
 
 # By the names that `attention` gives them: q, k, v, out and perhaps mask. All have the same number of axes.
 Operands = dict[str, Any]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from vkattn.arrays import ArrayLike, is_torch
+from vkattn.core.arrays import ArrayLike, is_torch
 from vkattn.errors import UnsupportedError
 
 

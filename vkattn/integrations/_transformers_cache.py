@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from vkattn.arrays import deliver
-from vkattn.ops.kv_cache import KVCache, stored_tokens
+from vkattn.core.arrays import deliver
+from vkattn.ops.cache.api import KVCache, stored_tokens
 from vkattn.runtime.device import Device
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad")

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 import torch.distributed
 
-from vkattn.arrays import ArrayLike, as_array, common_device, deliver, is_torch, upload
+from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, is_torch, upload
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, VkattnError
 from vkattn.integrations._torch_calls import forward_only
-from vkattn.ops import attention as local
-from vkattn.ops.attention_options import MOST_TOKENS, check_flag, check_integers
-from vkattn.ops.merge import merge_states
+from vkattn.ops.attention import api as local
+from vkattn.ops.attention.arguments import MOST_TOKENS, check_flag, check_integers
+from vkattn.ops.attention.merge import merge_states
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 __all__ = ["attention"]
 

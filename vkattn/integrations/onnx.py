@@ -7,7 +7,7 @@ from onnx.reference.op_run import OpRun
 
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.attention import attention
+from vkattn.ops.attention.api import attention
 
 __all__ = ["Attention"]
 

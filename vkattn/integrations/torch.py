@@ -10,9 +10,9 @@ import torch
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integrations._sdpa import scaled_dot_product_attention
 from vkattn.integrations._torch_calls import autocast, forward_only
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
-from vkattn.ops.linear import linear
-from vkattn.ops.quantized_weight import QuantizedWeight
+from vkattn.ops.linear.api import linear
+from vkattn.ops.linear.formats import BLOCK_FORMATS
+from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
 
 __all__ = ["QuantizedLinear", "scaled_dot_product_attention"]

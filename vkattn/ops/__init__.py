@@ -1,1 +1,1 @@
-"""The public operations: each checks its arguments, asks for a plan and launches it."""
+"""The public operations, one folder each."""

@@ -4,16 +4,16 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from vkattn import arrays
-from vkattn.arrays import Array, ArrayLike
 from vkattn.compiler.module import Scalar
+from vkattn.core import arrays
+from vkattn.core.arrays import Array, ArrayLike
+from vkattn.core.copy import dense
+from vkattn.core.launch import specialize as specialize_shader
+from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError
-from vkattn.kernels.copy import dense
-from vkattn.kernels.launch import specialize as specialize_shader
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Kernel
-from vkattn.tensor import Shape, Tensor
 
 Choice = TypeVar("Choice")
 

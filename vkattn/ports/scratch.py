@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from vkattn.core.copy import copy
+from vkattn.core.tensor import Shape, Tensor, dense_strides
 from vkattn.dtypes import DType
-from vkattn.kernels.copy import copy
-from vkattn.kernels.port import is_bindable
+from vkattn.ports.call import is_bindable
 from vkattn.runtime.device import Device
-from vkattn.tensor import Shape, Tensor, dense_strides
 
 
 class Scratch:

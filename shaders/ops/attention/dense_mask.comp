@@ -17,7 +17,7 @@ layout(push_constant) uniform Push {
     uint left, right;  // how far behind and ahead of itself a query sees
 } p;
 
-#include "grid.glsl"
+#include "../../ports/mnn/grid.glsl"
 
 layout(binding = 0) readonly buffer Mask { uint mask[]; };
 layout(binding = 1) readonly buffer Bias { uint bias[]; };

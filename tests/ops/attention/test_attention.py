@@ -27,7 +27,7 @@ from hypothesis import strategies as st
 
 import vkattn
 from vkattn import reference
-from vkattn.planning.routes import has_matrices_for
+from vkattn.ops.attention.plan.routes import has_matrices_for
 
 
 @pytest.mark.subgroups
@@ -111,7 +111,7 @@ def test_long_sequences(target, dim):
 
 @pytest.mark.once
 def test_real_activations(device):
-    data = np.load(Path(__file__).parent / "data" / "smollm2_prefill.npz")
+    data = np.load(Path(__file__).parents[2] / "data" / "smollm2_prefill.npz")
     got = vkattn.attention(data["q"], data["k"], data["v"], causal=bool(data["causal"]), scale=float(data["scale"]))
     assert reference.relative_error(got, data["expected"]) < 1e-3
 

@@ -21,7 +21,7 @@ from attention_cases import (
 
 import vkattn
 from vkattn import reference
-from vkattn.planning.routes import FUSED_ROUTES, attention_kernels
+from vkattn.ops.attention.plan.routes import FUSED_ROUTES, attention_kernels
 
 # One pipeline serves all the cuts of a call, so each limit can be tried with every option.
 OPTIONS = {"kv_lens": [70, 45, 0, 70, 9], "q_offset": [40, -3, 0, 60, 5], **every_option(5, 6, 19, 70)}

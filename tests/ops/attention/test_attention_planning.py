@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from made_up_devices import DEVICES, order_of
 
 import vkattn
+from vkattn.core import matrix_order, self_test
+from vkattn.core.matrices import BitOrder, MatrixOrder, matrix_shape, matrix_subgroup_size
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import BOOL, INT32
-from vkattn.ops import matrix_order, self_test
-from vkattn.planning import coopmat, portable
-from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_shape, matrix_subgroup_size
-from vkattn.planning.routes import has_matrices_for
-from vkattn.planning.tiling import Heads, row_class
+from vkattn.ops.attention.plan import coopmat, portable
+from vkattn.ops.attention.plan.routes import has_matrices_for
+from vkattn.ops.attention.plan.tiling import Heads, row_class
 from vkattn.runtime import device as runtime
 from vkattn.runtime.capabilities import MatrixShape
 from vkattn.runtime.dispatcher import Buffer
-from vkattn.tensor import Tensor
 
 pytestmark = pytest.mark.once
 each_device = pytest.mark.parametrize("capabilities", DEVICES, ids=lambda capabilities: capabilities.name)

@@ -9,11 +9,11 @@ from attention_cases import FP16, assert_close, kernels_in, qkv, refused
 
 import vkattn
 from vkattn import reference
-from vkattn.kernels import copy
-from vkattn.ops import fused as fused_ops
-from vkattn.ops import routing, tuning
-from vkattn.planning import portable
-from vkattn.planning.routes import has_matrices_for
+from vkattn.core import copy, tuning
+from vkattn.ops.attention import fused as fused_ops
+from vkattn.ops.attention import routing
+from vkattn.ops.attention.plan import portable
+from vkattn.ops.attention.plan.routes import has_matrices_for
 
 pytestmark = [pytest.mark.once, pytest.mark.kompute]
 

@@ -8,7 +8,8 @@ from attention_cases import BF16, FP16, assert_close, check, normal, qkv
 
 import vkattn
 from vkattn import reference
-from vkattn.ops import routing, tuning
+from vkattn.core import tuning
+from vkattn.ops.attention import routing
 
 
 @contextmanager

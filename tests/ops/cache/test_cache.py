@@ -7,7 +7,7 @@ from cache_cases import DTYPES, Modelled, as_stored
 
 import vkattn
 from vkattn import reference
-from vkattn.planning.routes import has_matrices_for
+from vkattn.ops.attention.plan.routes import has_matrices_for
 
 
 @pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), "q8_0"])

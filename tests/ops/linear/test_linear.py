@@ -9,7 +9,7 @@ from quantized import FORMATS, dequantize, error, normal, q5_k_ones, random_bloc
 
 import vkattn
 from vkattn import QuantizedWeight, linear
-from vkattn.ops.linear import hardware_of
+from vkattn.ops.linear.api import hardware_of
 
 ROUTES = {"matvec": 1, "tiled": 19, "coopmat": 19}  # and a count of tokens for each
 
@@ -37,7 +37,7 @@ def test_every_format_with_every_bit_random(device, kernel, format):
 
 @pytest.mark.parametrize("format", FORMATS[:5])
 def test_real_weights(kernel, format):
-    blocks = np.load(Path(__file__).parent / "data" / "smollm2_weights.npz")[format]
+    blocks = np.load(Path(__file__).parents[2] / "data" / "smollm2_weights.npz")[format]
     values = dequantize(blocks, format)
     x = normal(ROUTES[kernel], values.shape[1])
     x[:, 7] *= 50  # real activations have such channels

@@ -5,10 +5,10 @@ import pytest
 from quantized import FORMATS, error, normal, random_weight
 
 import vkattn
-from vkattn.ops import matrix_order
-from vkattn.ops.linear import hardware_of
-from vkattn.ops.linear_launch import run_plan
-from vkattn.planning.linear import Family, LinearProblem, families_for, plans
+from vkattn.core import matrix_order
+from vkattn.ops.linear.api import hardware_of
+from vkattn.ops.linear.plan.plans import Family, LinearProblem, families_for, plans
+from vkattn.ops.linear.run import run_plan
 
 
 def plan_error(plan, x, weight, values):

@@ -8,9 +8,10 @@ from quantized import error, normal, q5_k_ones, random_weight
 
 import vkattn
 from vkattn import QuantizedWeight, linear
-from vkattn.ops import linear_self_test, tuning
-from vkattn.ops.linear import candidates, hardware_of
-from vkattn.planning.linear import LinearProblem, tuning_key
+from vkattn.core import tuning
+from vkattn.ops.linear import known_values as linear_self_test
+from vkattn.ops.linear.api import candidates, hardware_of
+from vkattn.ops.linear.plan.plans import LinearProblem, tuning_key
 
 
 def launches(device, call):

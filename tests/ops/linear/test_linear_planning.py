@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_devices import DEVICES
 
+from vkattn.core.launch import specialize
+from vkattn.core.matrices import BitOrder, MatrixOrder, matrix_shape
 from vkattn.dtypes import DEVICE_FLOATS, FLOAT32
 from vkattn.integers import ceil_div, round_up
-from vkattn.kernels.launch import specialize
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
-from vkattn.planning.lane_layout import lane_layout
-from vkattn.planning.linear import (
+from vkattn.ops.linear.formats import BLOCK_FORMATS
+from vkattn.ops.linear.plan.lane_layout import lane_layout
+from vkattn.ops.linear.plan.plans import (
     Family,
     Hardware,
     LinearProblem,
@@ -23,7 +24,6 @@ from vkattn.planning.linear import (
     plans,
     tuning_key,
 )
-from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_shape
 from vkattn.runtime.capabilities import MatrixShape
 
 pytestmark = pytest.mark.once

@@ -7,7 +7,7 @@ from quantized import FORMATS, dequantize, error, normal, random_blocks
 
 import vkattn
 from vkattn import QuantizedWeight
-from vkattn.kernels.quant.repack import restore_q5_k
+from vkattn.ops.linear.repack import restore_q5_k
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def product(x, rows):
 
 @pytest.mark.parametrize("dtype, bound", [(np.float32, 1e-3), (np.float16, 1e-3), (BFLOAT16, 8e-3)])
 def test_real_weights_with_a_bias(device, kernel, dtype, bound):
-    rows = np.load(Path(__file__).parent / "data" / "smollm2_weights.npz")["Q5_K"][:45]
+    rows = np.load(Path(__file__).parents[2] / "data" / "smollm2_weights.npz")["Q5_K"][:45]
     weight = load(rows, device)
     x, bias = normal(2, 5, weight.shape[1]).astype(dtype), normal(45).astype(dtype)
     result = vkattn.linear(x, weight, bias, kernel=kernel)

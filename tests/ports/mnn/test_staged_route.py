@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import vkattn
 from vkattn import reference
-from vkattn.kernels.staged.budget import Sizes, obstacle, score_budget, slice_queries
-from vkattn.planning.staged import LONG_PREFILL_FROM, plan_staged
+from vkattn.ports.mnn.budget import Sizes, obstacle, score_budget, slice_queries
+from vkattn.ports.mnn.plan import LONG_PREFILL_FROM, plan_staged
 
 STEPS = {
     "decode": {"rearrange_k", "rearrange_v", "matmul_qk_decode", "matmul_qkv_decode_b4"},

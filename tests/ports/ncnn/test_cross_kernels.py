@@ -5,13 +5,13 @@ import itertools
 import numpy as np
 import pytest
 from golden_runners import Mode
-from golden_runners.cross import PACKS, PRECISIONS, features, stored
+from golden_runners.ncnn import PACKS, PRECISIONS, features, stored
 
 import vkattn
 from vkattn import kernels
 from vkattn.compiler.library import load_module
+from vkattn.core.launch import launch, specialize
 from vkattn.dtypes import BFLOAT16
-from vkattn.kernels.launch import launch, specialize
 
 ALL_PATHS = pytest.mark.parametrize("path", ["buffer", "image"])
 SIZE_NAMES = ("M", "N", "K", "B", "attn_mask_dims")

@@ -11,7 +11,7 @@ import vkattn
 from vkattn import reference
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from vkattn.integers import ceil_div, round_up
-from vkattn.planning.cross import SCRATCH_BYTES, CrossProblem, ncnn_packs, plan_cross
+from vkattn.ports.ncnn.plan import SCRATCH_BYTES, CrossProblem, ncnn_packs, plan_cross
 
 LOWEST = np.finfo(np.float32).min
 

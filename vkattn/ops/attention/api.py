@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.arrays import (
+from vkattn.core import prepared
+from vkattn.core.arrays import (
     Array,
     ArrayLike,
     as_array,
@@ -14,13 +15,13 @@ from vkattn.arrays import (
     refuse_host_result_in_capture,
     resident,
 )
+from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import FLOAT32, HOST_FLOATS, INT32, device_dtype
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
-from vkattn.ops import prepared, routing
-from vkattn.ops.attention_options import Options, check_flag, check_options
-from vkattn.planning.routes import FUSED_ROUTES, ROUTES
+from vkattn.ops.attention import routing
+from vkattn.ops.attention.arguments import Options, check_flag, check_options
+from vkattn.ops.attention.plan.routes import FUSED_ROUTES, ROUTES
 from vkattn.runtime.device import Device
-from vkattn.tensor import Shape, Tensor
 
 MOST_HEAD_DIM = 576
 _SMALLEST_PAGE = 16

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.arrays import Array, ArrayLike, as_array, resident, unexpanded, upload
+from vkattn.core.arrays import Array, ArrayLike, as_array, resident, unexpanded, upload
+from vkattn.core.copy import dense
+from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import BOOL, FLOAT32, FLOAT64, HOST_FLOATS, INT32
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.kernels.copy import dense
-from vkattn.tensor import Shape, Tensor
+from vkattn.ops.attention.call import AttentionCall
 
 MOST_TOKENS = 2**28  # positions and their differences then fit 32-bit integers
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

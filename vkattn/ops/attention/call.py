@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from vkattn.core.tensor import Tensor
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 
 @dataclass(slots=True)

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
+from vkattn.core.tensor import Tensor, span_of
 from vkattn.integers import halves
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.tensor import Tensor, span_of
+from vkattn.ops.attention.call import AttentionCall
 
 ITEMS, HEADS, QUERIES = 0, 1, 2
 

@@ -1,14 +1,14 @@
 """Runs an attention call on a fused kernel, in as many dispatches as the device's limits ask for."""
 
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, spans
-from vkattn.kernels import fused
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.kernels.fused import KeyPiece
-from vkattn.ops.cutting import HEADS, ITEMS, QUERIES, axis_too_wide, cut
-from vkattn.planning.splits import key_splits, keys_per_dispatch, loops_of, merge_shape
-from vkattn.planning.tiling import Tiling
-from vkattn.tensor import Tensor
+from vkattn.ops.attention import launchers
+from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, axis_too_wide, cut
+from vkattn.ops.attention.launchers import KeyPiece
+from vkattn.ops.attention.plan.splits import key_splits, keys_per_dispatch, loops_of, merge_shape
+from vkattn.ops.attention.plan.tiling import Tiling
 
 _MOST_PARTIAL_BYTES = 64 << 20  # keeps scratch memory bounded, however the keys are split
 _SLOWER_WITHOUT_MATRICES = 8
@@ -63,7 +63,7 @@ def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) ->
     items, heads, queries, value_dim = call.out.shape
     group = heads // call.k.shape[1]
     parts = sum(piece.splits for piece in pieces)
-    record = fused.record_floats(value_dim)
+    record = launchers.record_floats(value_dim)
     merging = merge_shape(limits, parts, value_dim)
     blocks = ceil_div(queries * group, tiling.rows)
     work_per_key = items * call.k.shape[1] * blocks * tiling.rows * _work_per_score(call, tiling)
@@ -95,7 +95,7 @@ def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) ->
     first = 0
     for piece in pieces:
         reach = _keys_in_reach(call, tiling, piece.keys)
-        fused.attend(
+        launchers.attend(
             call,
             tiling.shader,
             tiling.constants,
@@ -107,4 +107,4 @@ def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) ->
         )
         first += piece.splits
     if partials is not None:
-        fused.merge(partials, call.out, call.lse, merging, sinks=call.sinks, first_head=call.first_head)
+        launchers.merge(partials, call.out, call.lse, merging, sinks=call.sinks, first_head=call.first_head)

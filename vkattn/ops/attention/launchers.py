@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn.compiler.module import Scalar
+from vkattn.core.launch import launch, row_strides, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FORMATS, INT32, NO_FORMAT, Q8_0
 from vkattn.integers import ceil_div, round_up
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.kernels.launch import launch, row_strides, specialize
+from vkattn.ops.attention.call import AttentionCall
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 UNBOUNDED = 2**30  # a side of a window that no distance reaches
 
@@ -43,7 +43,7 @@ def _is_multiple(tensor: Tensor, row: int, unit: int) -> bool:
 def _result_interface(
     result: Tensor, value_dim: int, partial: bool, lse: Tensor | None, sinks: Tensor | None
 ) -> tuple[dict[str, Scalar], dict[str, Scalar]]:
-    """The specialization constants and push constants of shaders/fused/result.glsl."""
+    """The specialization constants and push constants of shaders/ops/attention/result.glsl."""
     constants: dict[str, Scalar] = {
         "VALUE_DIM": value_dim,
         "RESULT_FORMAT": FORMATS[result.dtype],

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vkattn.arrays import ArrayLike, as_array, common_device, deliver, refuse_host_result_in_capture, resident
+from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, refuse_host_result_in_capture, resident
+from vkattn.core.copy import copy
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div, halves
-from vkattn.kernels import fused
-from vkattn.kernels.copy import copy
-from vkattn.ops.attention import check_size, head_major
-from vkattn.planning.splits import merge_shape
+from vkattn.ops.attention import launchers
+from vkattn.ops.attention.api import check_size, head_major
+from vkattn.ops.attention.plan.splits import merge_shape
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 
 def merge_states(
@@ -67,7 +67,7 @@ def _unstack(parts: Any, name: str) -> list[ArrayLike]:
 def _merge(values: list[Tensor], logs: list[Tensor], out: Tensor, lse: Tensor) -> None:
     limits = out.device.capabilities.limits
     items, heads, queries, value_dim = out.shape
-    record = fused.record_floats(value_dim)
+    record = launchers.record_floats(value_dim)
     shape = merge_shape(limits, len(values), value_dim)
     groups = (items, heads, queries * ceil_div(value_dim, 4 * shape.quads))
     crowded = [axis for axis in range(3) if groups[axis] > limits.workgroup_count[2 - axis]]
@@ -82,4 +82,4 @@ def _merge(values: list[Tensor], logs: list[Tensor], out: Tensor, lse: Tensor) -
     for index, (value, log) in enumerate(zip(values, logs, strict=True)):
         copy(value, partials.narrow(3, index * record, value_dim))
         copy(log, partials.view(lse.shape, partials.strides[:3], (index + 1) * record - 4))
-    fused.merge(partials, out, lse, shape, from_lse=True)
+    launchers.merge(partials, out, lse, shape, from_lse=True)

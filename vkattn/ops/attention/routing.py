@@ -5,16 +5,18 @@ import itertools
 import numpy as np
 
 from vkattn import reference
-from vkattn.arrays import upload
+from vkattn.core import matrix_order, self_test, tuning
+from vkattn.core.arrays import upload
+from vkattn.core.matrices import matrix_shape
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, DType
 from vkattn.errors import UnsupportedError
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.ops import cross, fused, matrix_order, self_test, staged, tuning
-from vkattn.planning.matrices import matrix_shape
-from vkattn.planning.routes import auto_routes, fitting_tilings, has_matrices_for
-from vkattn.planning.tiling import Heads, Tiling, row_class
+from vkattn.ops.attention import fused
+from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.plan.routes import auto_routes, fitting_tilings, has_matrices_for
+from vkattn.ops.attention.plan.tiling import Heads, Tiling, row_class
+from vkattn.ops.attention.ported import cross, staged
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 _MOST_CANDIDATES = 8
 

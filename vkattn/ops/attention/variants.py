@@ -1,18 +1,15 @@
-"""The variants of shaders/fused."""
+"""The variants of shaders/ops/attention."""
 
 from vkattn.compiler.variant import Variant
 
 VARIANTS: tuple[Variant, ...] = (
-    Variant("coopmat.fp16", "fused/coopmat.comp", target="vulkan1.3"),
-    Variant("coopmat.fp16.rolled", "fused/coopmat.comp", {"ROLLED": 1}, target="vulkan1.3"),
-    Variant("coopmat.bf16", "fused/coopmat.comp", {"BF16": 1}, target="vulkan1.3"),
-    Variant("portable", "fused/portable.comp"),
-    Variant("decode", "fused/decode.comp"),
-    Variant("decode.fp16", "fused/decode_matrices.comp", target="vulkan1.3"),
-    Variant("decode.bf16", "fused/decode_matrices.comp", {"BF16": 1}, target="vulkan1.3"),
-    Variant("merge", "fused/merge.comp"),
-    Variant("append", "fused/append.comp"),
-    Variant("copy", "fused/copy.comp"),
-    Variant("matrix_order.fp16", "fused/matrix_order.comp", target="vulkan1.3"),
-    Variant("matrix_order.bf16", "fused/matrix_order.comp", {"BF16": 1}, target="vulkan1.3"),
+    Variant("coopmat.fp16", "ops/attention/coopmat.comp", target="vulkan1.3"),
+    Variant("coopmat.fp16.rolled", "ops/attention/coopmat.comp", {"ROLLED": 1}, target="vulkan1.3"),
+    Variant("coopmat.bf16", "ops/attention/coopmat.comp", {"BF16": 1}, target="vulkan1.3"),
+    Variant("portable", "ops/attention/portable.comp"),
+    Variant("decode", "ops/attention/decode.comp"),
+    Variant("decode.fp16", "ops/attention/decode_matrices.comp", target="vulkan1.3"),
+    Variant("decode.bf16", "ops/attention/decode_matrices.comp", {"BF16": 1}, target="vulkan1.3"),
+    Variant("merge", "ops/attention/merge.comp"),
+    Variant("dense_mask", "ops/attention/dense_mask.comp", precision_is_constant=True),
 )

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.arrays import Array, ArrayLike, as_array, common_device, resident, upload
+from vkattn.core import prepared
+from vkattn.core.arrays import Array, ArrayLike, as_array, common_device, resident, upload
+from vkattn.core.copy import copy
+from vkattn.core.tensor import Tensor, dense_strides
 from vkattn.dtypes import DEVICE_FLOATS, INT32, Q8_0, UINT32, DType, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integers import round_up
-from vkattn.kernels.append import append, row_size
-from vkattn.kernels.copy import copy
-from vkattn.ops import prepared
-from vkattn.ops.attention import attend, check_head_dim, check_size, head_major, is_fused
-from vkattn.ops.attention_options import MOST_TOKENS, check_integers, check_options, is_integer
-from vkattn.ops.cache_lengths import CacheLengths
+from vkattn.ops.attention.api import attend, check_head_dim, check_size, head_major, is_fused
+from vkattn.ops.attention.arguments import MOST_TOKENS, check_integers, check_options, is_integer
+from vkattn.ops.cache.lengths import CacheLengths
+from vkattn.ops.cache.write import append, row_size
 from vkattn.runtime.device import Device
 from vkattn.runtime.graph import Graph
-from vkattn.tensor import Tensor, dense_strides
 
 _FIRST_CAPACITY = 256
 _KEY_STEP = 256  # plans are made for lengths rounded up to this, and so serve many steps

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from vkattn.arrays import upload
+from vkattn.core.arrays import upload
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import INT32, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 
 class CacheLengths:

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from vkattn.compiler.module import Scalar
+from vkattn.core.copy import dense
+from vkattn.core.launch import launch, row_strides, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FORMATS, Q8_0, DType
 from vkattn.integers import ceil_div, halves, round_up
-from vkattn.kernels.copy import dense
-from vkattn.kernels.launch import launch, row_strides, specialize
-from vkattn.tensor import Tensor
 
 _UNITS_EACH = 4  # that an invocation takes before another workgroup is worth it
 

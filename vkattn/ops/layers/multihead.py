@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vkattn.arrays import (
+from vkattn.core.arrays import (
     Array,
     ArrayLike,
     as_array,
@@ -12,17 +12,18 @@ from vkattn.arrays import (
     refuse_host_result_in_capture,
     upload,
 )
+from vkattn.core.copy import copy, dense
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError
-from vkattn.kernels.copy import copy, dense
-from vkattn.kernels.cross.project import project
-from vkattn.kernels.port import integer, one_of
-from vkattn.ops import cross, routing
-from vkattn.ops.attention import check_head_dim, check_size
-from vkattn.ops.attention_options import check_options
-from vkattn.planning.routes import ROUTES
+from vkattn.ops.attention import routing
+from vkattn.ops.attention.api import check_head_dim, check_size
+from vkattn.ops.attention.arguments import check_options
+from vkattn.ops.attention.plan.routes import ROUTES
+from vkattn.ops.attention.ported import cross
+from vkattn.ports.call import integer, one_of
+from vkattn.ports.ncnn.project import project
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 _PROJECTIONS = {"q": "query", "k": "key", "v": "value"}
 

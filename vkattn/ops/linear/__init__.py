@@ -1,1 +1,1 @@
-"""Launchers of the kernels behind `linear`."""
+"""`linear` and `QuantizedWeight`."""

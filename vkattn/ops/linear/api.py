@@ -5,7 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from vkattn.arrays import (
+from vkattn.core import matrix_order, self_test, tuning
+from vkattn.core.arrays import (
     Array,
     ArrayLike,
     as_array,
@@ -15,19 +16,19 @@ from vkattn.arrays import (
     refuse_host_result_in_capture,
     upload,
 )
+from vkattn.core.copy import copy, dense
+from vkattn.core.matrices import matrix_shape
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.kernels.copy import copy, dense
-from vkattn.ops import matrix_order, noshuffle, self_test, tuning
-from vkattn.ops.linear_launch import run_plan
-from vkattn.ops.linear_self_test import gives_known_values
-from vkattn.ops.quantized_weight import QuantizedWeight
-from vkattn.planning.lane_layout import lane_layout
-from vkattn.planning.linear import Family, Hardware, LinearPlan, LinearProblem, families_for, plans, tuning_key
-from vkattn.planning.linear_tilings import PORTABLE_FAMILIES
-from vkattn.planning.matrices import matrix_shape
+from vkattn.ops.linear import noshuffle
+from vkattn.ops.linear.known_values import gives_known_values
+from vkattn.ops.linear.plan.lane_layout import lane_layout
+from vkattn.ops.linear.plan.plans import Family, Hardware, LinearPlan, LinearProblem, families_for, plans, tuning_key
+from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES
+from vkattn.ops.linear.run import run_plan
+from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 KERNELS = ("auto", "matvec", "coopmat", "tiled", "portable", "noshuffle", "noshuffle_image")
 _MOST_REMEMBERED_PLANS = 1024

@@ -1,21 +1,19 @@
-"""Cases for each family of `linear` kernels on each format, and for ggml's kernels."""
+"""The cases of `vkattn check` for each family of `linear` kernels, on each format."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from vkattn import kernels
-from vkattn.arrays import upload
-from vkattn.check.case import Case, Pairs, normal, padded, product
-from vkattn.check.weights import join_bits, random_weights
+from vkattn.core.arrays import upload
+from vkattn.core.case import Case, Pairs, normal, product
 from vkattn.dtypes import FLOAT16, FLOAT32, DType
-from vkattn.kernels.ported.paths import Path
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
-from vkattn.ops.linear import KERNELS, hardware_of, linear
-from vkattn.ops.linear_launch import run_plan
-from vkattn.ops.quantized_weight import QuantizedWeight
-from vkattn.planning.linear import Family, LinearPlan, LinearProblem, families_for, plans
+from vkattn.ops.linear.api import KERNELS, hardware_of, linear
+from vkattn.ops.linear.formats import BLOCK_FORMATS
+from vkattn.ops.linear.plan.plans import Family, LinearPlan, LinearProblem, families_for, plans
+from vkattn.ops.linear.run import run_plan
+from vkattn.ops.linear.weight import QuantizedWeight
+from vkattn.ports.ggml.random_weights import random_weights
 from vkattn.reference import TOLERANCES
 from vkattn.runtime.device import Device
 
@@ -42,14 +40,9 @@ def cases(device: Device) -> Iterator[Case]:
                     yield Case("linear tiled", "Q5_K, split rows", limit, partial(_planned, problem, split))
     for tokens in (_FEW, _MANY):
         yield Case("linear auto", f"float16, {tokens} tokens", _HALF_LIMIT, partial(_public, "auto", FLOAT16, tokens))
-    paths: list[Path] = ["buffer", "image"] if "texel_buffers" in device.capabilities.features else ["buffer"]
-    for path in paths:
-        route = "noshuffle" if path == "buffer" else "noshuffle_image"
-        yield Case(f"linear {route}", "Q5_K", _HALF_LIMIT, partial(_public, route, FLOAT32, _MANY))
-        yield Case("transpose_16", path, 0, partial(_transpose, "transpose_16", FLOAT16, path))
-        yield Case("transpose_32", path, 0, partial(_transpose, "transpose_32", FLOAT32, path))
-        yield Case("transpose_32_16", path, _HALF_LIMIT, partial(_transpose, "transpose_32_16", FLOAT32, path))
-        yield Case("gemm_noshuffle_q5_k_f32", path, TOLERANCES[FLOAT32], partial(_gemm, path))
+    for route in ("noshuffle", "noshuffle_image"):
+        if route == "noshuffle" or "texel_buffers" in device.capabilities.features:
+            yield Case(f"linear {route}", "Q5_K", _HALF_LIMIT, partial(_public, route, FLOAT32, _MANY))
 
 
 def _planned(problem: LinearProblem, plan: LinearPlan, device: Device) -> Pairs:
@@ -68,19 +61,3 @@ def _public(kernel: str, dtype: DType, tokens: int, device: Device) -> Pairs:
     known, (x,) = random_weights("Q5_K", _ROWS, depth), normal(dtype, (tokens, depth))
     weight = QuantizedWeight.from_bytes(known.blocks, (_ROWS, depth), "Q5_K", device)
     return [(linear(x, weight, kernel=kernel), product("tc,rc->tr", x, known.values))]
-
-
-def _transpose(name: str, dtype: DType, path: Path, device: Device) -> Pairs:
-    (source,) = normal(dtype, (37, 45))
-    want = padded(source.T, 40) if name == "transpose_32_16" else source.T
-    return [(getattr(kernels, name)(source, path=path, device=device), want)]
-
-
-def _gemm(path: Path, device: Device) -> Pairs:
-    blocks, codes, values = random_weights("Q5_K", _ROWS, _DEPTH)
-    q = join_bits(codes.T.astype(np.uint16).reshape(-1, 4, _ROWS), 4)
-    qh = join_bits(codes.T.reshape(-1, 8, _ROWS) >> 4, 1)
-    d, dm = blocks[..., :4].copy().view(FLOAT16).T
-    (tokens,) = normal(FLOAT16, (_DEPTH, 24))
-    got = kernels.gemm_noshuffle_q5_k_f32(q, qh, blocks[..., 4:16], d, dm, tokens, n=_MANY, path=path, device=device)
-    return [(got, product("ct,rc->tr", tokens[:, :_MANY], values))]

@@ -1,4 +1,4 @@
-"""The weight formats: their blocks in a GGUF file, and their records on the device (shaders/quant/layout.glsl)."""
+"""The weight formats: their blocks in a GGUF file, and their records on the device (shaders/ops/linear/layout.glsl)."""
 
 from dataclasses import dataclass
 

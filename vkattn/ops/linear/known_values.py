@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from vkattn.arrays import upload
+from vkattn.core.arrays import upload
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, HostArray
-from vkattn.ops.linear_launch import run_plan
-from vkattn.ops.quantized_weight import QuantizedWeight
-from vkattn.planning.linear import Family, Hardware, LinearProblem, plans
+from vkattn.ops.linear.plan.plans import Family, Hardware, LinearProblem, plans
+from vkattn.ops.linear.run import run_plan
+from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 _ROWS, _BLOCKS = 45, 2
 

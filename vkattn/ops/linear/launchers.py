@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vkattn.compiler.module import Scalar
+from vkattn.core.launch import launch, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS
 from vkattn.integers import ceil_div, next_power_of_two, previous_power_of_two, round_up
-from vkattn.kernels.launch import launch, specialize
-from vkattn.kernels.quant.formats import GROUP, QUAD
-from vkattn.kernels.quant.packed import PackedRows
-from vkattn.tensor import Tensor
+from vkattn.ops.linear.formats import GROUP, QUAD
+from vkattn.ops.linear.packed import PackedRows
 
 SUM_THREADS = 64
 _HELD = 8  # vectors of a token that an invocation of linear_to_half.comp keeps in registers

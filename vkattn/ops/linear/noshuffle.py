@@ -5,14 +5,14 @@ The noshuffle form is made piece by piece on every call and then dropped, so a w
 
 from collections.abc import Sequence
 
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import spans
-from vkattn.kernels.ported.gemm import BLOCK, NoshuffleWeights, launch_gemm
-from vkattn.kernels.ported.steps import Activations, finish, prepare_activations, to_noshuffle
-from vkattn.kernels.quant.repack import restore_q5_k
-from vkattn.ops.quantized_weight import QuantizedWeight
-from vkattn.planning.noshuffle import plan_cut
-from vkattn.tensor import Tensor
+from vkattn.ops.linear.repack import restore_q5_k
+from vkattn.ops.linear.weight import QuantizedWeight
+from vkattn.ports.ggml.gemm import BLOCK, NoshuffleWeights, launch_gemm
+from vkattn.ports.ggml.plan import plan_cut
+from vkattn.ports.ggml.steps import Activations, finish, prepare_activations, to_noshuffle
 
 
 def multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, *, images: bool) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from vkattn.core.tensor import Tensor
 from vkattn.integers import ceil_div
-from vkattn.kernels.quant.formats import GROUP, QUAD, BlockFormat
-from vkattn.tensor import Tensor
+from vkattn.ops.linear.formats import GROUP, QUAD, BlockFormat
 
 
 class PackedRows(NamedTuple):

@@ -2,13 +2,13 @@
 
 import math
 
+from vkattn.core.launch import launch, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import UINT32, HostArray
 from vkattn.integers import ceil_div, spans
-from vkattn.kernels.launch import launch, specialize
-from vkattn.kernels.quant.formats import GROUP, QUAD, BlockFormat
-from vkattn.kernels.quant.packed import PackedRows
+from vkattn.ops.linear.formats import GROUP, QUAD, BlockFormat
+from vkattn.ops.linear.packed import PackedRows
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 _THREADS = 32
 _UPLOAD_BYTES = 1 << 24  # of blocks at a time, so that a weight is never on the device twice

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from vkattn.core.copy import copy, fill
+from vkattn.core.tensor import Tensor
 from vkattn.integers import round_up, spans
-from vkattn.kernels.copy import copy, fill
-from vkattn.kernels.quant.formats import GROUP
-from vkattn.kernels.quant.packed import PackedRows
-from vkattn.kernels.quant.product import Tokens, multiply, to_half
-from vkattn.planning.linear import LinearPlan
-from vkattn.tensor import Tensor
+from vkattn.ops.linear.formats import GROUP
+from vkattn.ops.linear.launchers import Tokens, multiply, to_half
+from vkattn.ops.linear.packed import PackedRows
+from vkattn.ops.linear.plan.plans import LinearPlan
 
 
 def run_plan(plan: LinearPlan, x: Tensor, pieces: Sequence[PackedRows], bias: Tensor | None, out: Tensor) -> None:

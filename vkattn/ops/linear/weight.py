@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.arrays import common_device, is_torch
+from vkattn.core.arrays import common_device, is_torch
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError
 from vkattn.integers import ceil_div, spans
-from vkattn.kernels.quant.formats import BLOCK_FORMATS, QUAD, BlockFormat
-from vkattn.kernels.quant.packed import PackedRows
-from vkattn.kernels.quant.repack import empty_rows, repack
-from vkattn.planning.linear import band_rows, piece_rows
+from vkattn.ops.linear.formats import BLOCK_FORMATS, QUAD, BlockFormat
+from vkattn.ops.linear.packed import PackedRows
+from vkattn.ops.linear.plan.plans import band_rows, piece_rows
+from vkattn.ops.linear.repack import empty_rows, repack
 from vkattn.runtime.device import Device
 
 

@@ -1,1 +1,1 @@
-"""The kernels ported from ggml's OpenCL back end, and the steps that join them into a linear layer."""
+"""ggml's Q5_K product and its transposes."""

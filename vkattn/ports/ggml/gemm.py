@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkattn.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike
+from vkattn.core.launch import launch
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
-from vkattn.kernels.launch import launch
-from vkattn.kernels.port import PortCall, flag, integer, sized_kernel
-from vkattn.kernels.ported.paths import Path, quads, uses_images, variant
-from vkattn.kernels.ported.transpose import TOKEN_TILE
+from vkattn.ports.call import PortCall, flag, integer, sized_kernel
+from vkattn.ports.ggml.paths import Path, quads, uses_images, variant
+from vkattn.ports.ggml.transpose import TOKEN_TILE
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 BLOCK = 256
 SCALE_BYTES = 12

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
+from vkattn.core.launch import Bindable, TexelBuffer
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import DType
-from vkattn.kernels.launch import Bindable, TexelBuffer
-from vkattn.kernels.port import one_of
+from vkattn.ports.call import one_of
 from vkattn.runtime.dispatcher import TexelFormat
-from vkattn.tensor import Tensor
 
 Path = Literal["buffer", "image"]
 

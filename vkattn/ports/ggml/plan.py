@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vkattn.kernels.ported.gemm import WORK_PER_PRODUCT
+from vkattn.ports.ggml.gemm import WORK_PER_PRODUCT
 from vkattn.runtime.capabilities import Limits
 
 # Bounds each temporary array.

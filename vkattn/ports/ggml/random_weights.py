@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn.dtypes import FLOAT16, FLOAT32, HostArray
-from vkattn.kernels.quant.formats import BLOCK_FORMATS
 
 
 class Weights(NamedTuple):
@@ -15,20 +14,18 @@ class Weights(NamedTuple):
 
 
 def random_weights(format: str, rows: int, depth: int) -> Weights:
-    random, layout = np.random.default_rng(0), BLOCK_FORMATS[format]
-    if layout.block_weights == 1:
+    random = np.random.default_rng(0)
+    if format in ("F16", "F32"):
         floats = random.normal(0, 0.02, (rows, depth, 1)).astype(FLOAT16 if format == "F16" else FLOAT32)
         return Weights(floats.view(np.uint8), floats[..., 0], floats[..., 0].astype(np.float64))
-    count = rows * depth // layout.block_weights
-    codes = random.integers(0, 2**layout.bits, (count, layout.block_weights), np.uint8)
+    pack, block_weights, bits = _PACKERS[format]
+    count = rows * depth // block_weights
+    codes = random.integers(0, 2**bits, (count, block_weights), np.uint8)
     # Subnormal, as in real models: some devices flush such numbers to zero.
     factors = random.uniform(1e-5, 6e-5, (count, 2)).astype(FLOAT16)
-    pack = {"Q4_K": _q4_k, "Q5_K": _q5_k, "Q6_K": _q6_k, "Q5_1": _q5_1, "Q8_0": _q8_0}[format]
     fields, values = pack(codes, factors, random)
     blocks = np.concatenate([np.ascontiguousarray(field).view(np.uint8).reshape(count, -1) for field in fields], axis=1)
-    return Weights(
-        blocks.reshape(rows, -1, layout.block_bytes), codes.reshape(rows, depth), values.reshape(rows, depth)
-    )
+    return Weights(blocks.reshape(rows, -1, blocks.shape[1]), codes.reshape(rows, depth), values.reshape(rows, depth))
 
 
 Packed = tuple[list[HostArray], HostArray]
@@ -69,3 +66,13 @@ def _q5_1(codes: HostArray, factors: HostArray, random: np.random.Generator) -> 
 
 def _q8_0(codes: HostArray, factors: HostArray, random: np.random.Generator) -> Packed:
     return [factors[:, :1], codes], factors[:, :1].astype(np.float64) * codes.view(np.int8)
+
+
+# For each format: its packer, the weights in a block, and the bits of a code.
+_PACKERS = {
+    "Q4_K": (_q4_k, 256, 4),
+    "Q5_K": (_q5_k, 256, 5),
+    "Q6_K": (_q6_k, 256, 6),
+    "Q5_1": (_q5_1, 32, 5),
+    "Q8_0": (_q8_0, 32, 8),
+}

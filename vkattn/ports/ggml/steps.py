@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vkattn.core.launch import launch, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS
 from vkattn.integers import ceil_div, round_up
-from vkattn.kernels.launch import launch, specialize
-from vkattn.kernels.ported.gemm import BLOCK, SCALE_BYTES, NoshuffleWeights
-from vkattn.kernels.ported.transpose import TOKEN_TILE, launch_transpose
-from vkattn.tensor import Tensor
+from vkattn.ports.ggml.gemm import BLOCK, SCALE_BYTES, NoshuffleWeights
+from vkattn.ports.ggml.transpose import TOKEN_TILE, launch_transpose
 
 THREADS = 64
 

@@ -1,4 +1,4 @@
-"""The variants of shaders/quant/ported."""
+"""The variants of shaders/ports/ggml."""
 
 from vkattn.compiler.variant import Variant
 
@@ -6,11 +6,11 @@ _ON_BOTH_PATHS = ("transpose_8", "transpose_16", "transpose_32", "transpose_32_1
 _HELPERS = ("noshuffle_repack", "noshuffle_normalize", "noshuffle_finish")
 
 VARIANTS: tuple[Variant, ...] = (
-    *(Variant(name, f"quant/ported/{name}.comp") for name in _ON_BOTH_PATHS + _HELPERS),
-    *(Variant(f"{name}.image", f"quant/ported/{name}.comp", {"IMAGE": 1}) for name in _ON_BOTH_PATHS),
+    *(Variant(name, f"ports/ggml/{name}.comp") for name in _ON_BOTH_PATHS + _HELPERS),
+    *(Variant(f"{name}.image", f"ports/ggml/{name}.comp", {"IMAGE": 1}) for name in _ON_BOTH_PATHS),
     # Kompute runs these in place of the above.
     *(
-        Variant(f"{name}.storage_image", f"quant/ported/{name}.comp", {"IMAGE": 1, "PATH_STORAGE_IMAGE": 1})
+        Variant(f"{name}.storage_image", f"ports/ggml/{name}.comp", {"IMAGE": 1, "PATH_STORAGE_IMAGE": 1})
         for name in _ON_BOTH_PATHS
     ),
 )

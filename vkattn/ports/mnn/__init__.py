@@ -1,1 +1,1 @@
-"""MNN's attention kernels, and the three pipelines that are made of them."""
+"""MNN's attention kernels, which run as a pipeline of stages."""

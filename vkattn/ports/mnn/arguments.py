@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
+from vkattn.core.tensor import Shape
 from vkattn.dtypes import FLOAT16, FLOAT32, INT32, DType
 from vkattn.errors import InvalidArgumentError
-from vkattn.kernels.port import PortCall, flag, integer, one_of
-from vkattn.kernels.staged.grid import quads
-from vkattn.kernels.staged.products import MASK_MODES
-from vkattn.tensor import Shape
+from vkattn.ports.call import PortCall, flag, integer, one_of
+from vkattn.ports.mnn.grid import quads
+from vkattn.ports.mnn.products import MASK_MODES
 
 MaskMode = Literal["none", "add", "set", "causal"]
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vkattn.integers import round_up
-from vkattn.kernels.staged.products import sum_loops
-from vkattn.kernels.staged.softmax import softmax_loops
+from vkattn.ports.mnn.products import sum_loops
+from vkattn.ports.mnn.softmax import softmax_loops
 from vkattn.runtime.capabilities import Limits
 
 Pipeline = Literal["decode", "short_prefill", "long_prefill"]

@@ -5,18 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from vkattn import kernels
-from vkattn.check.case import Case, Pairs, normal, padded, product
+from vkattn.core.case import Case, Pairs, normal, padded, product
 from vkattn.dtypes import FLOAT16, FLOAT32, DType
+from vkattn.ports.mnn import matmul, rearrange
 from vkattn.reference import TOLERANCES
-from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.device import Device
 
 # Batch, heads, KV heads, queries, keys, head size, cache slots. None of the last four is a multiple of 4.
 B, H, HK, Q, K, D, SLOTS = 2, 4, 2, 7, 13, 10, 19
 
 
-def cases(capabilities: Capabilities) -> Iterator[Case]:
+def cases(device: Device) -> Iterator[Case]:
     moves = [rearrange_qkv, rearrange_mask, rearrange_mask_shortprefill, qkv_transpose_output]
     moves += [rearrange_q, rearrange_k, rearrange_v]
     sums: list[Callable[[DType, Device], Pairs]] = [matmul_qk_div_mask_prefill, matmul_qk_decode, matmul_qkv_prefill]
@@ -29,7 +28,7 @@ def cases(capabilities: Capabilities) -> Iterator[Case]:
 
 def rearrange_qkv(dtype: DType, device: Device) -> Pairs:
     query, key, value = normal(dtype, (B, Q, H, D), (B, K, HK, D), (B, K, HK, D))
-    query_t, key_t, value_t = kernels.rearrange_qkv(query, key, value, device=device)
+    query_t, key_t, value_t = rearrange.rearrange_qkv(query, key, value, device=device)
     return [
         (query_t, padded(query.transpose(0, 2, 3, 1), 12, 32)),
         (key_t, padded(key.transpose(0, 2, 3, 1), 12, 32)),
@@ -39,59 +38,59 @@ def rearrange_qkv(dtype: DType, device: Device) -> Pairs:
 
 def rearrange_mask(dtype: DType, device: Device) -> Pairs:
     (mask,) = normal(dtype, (B, Q, K))
-    return [(kernels.rearrange_mask(mask, device=device), padded(mask, 32, 32))]
+    return [(rearrange.rearrange_mask(mask, device=device), padded(mask, 32, 32))]
 
 
 def rearrange_mask_shortprefill(dtype: DType, device: Device) -> Pairs:
     (mask,) = normal(dtype, (B, Q, K))
-    return [(kernels.rearrange_mask_shortprefill(mask, device=device), padded(mask.swapaxes(1, 2), 16, 8))]
+    return [(rearrange.rearrange_mask_shortprefill(mask, device=device), padded(mask.swapaxes(1, 2), 16, 8))]
 
 
 def qkv_transpose_output(dtype: DType, device: Device) -> Pairs:
     (context_t,) = normal(dtype, (B, H, 12, 8))
-    got = kernels.qkv_transpose_output(context_t, q_len=Q, head_dim=D, device=device)
+    got = rearrange.qkv_transpose_output(context_t, q_len=Q, head_dim=D, device=device)
     return [(got, context_t[:, :, :D, :Q].transpose(0, 3, 1, 2))]
 
 
 def rearrange_q(dtype: DType, device: Device) -> Pairs:
     (query,) = normal(dtype, (B, Q, H, D))
-    return [(kernels.rearrange_q(query, device=device), padded(query.transpose(0, 2, 3, 1), 8))]
+    return [(rearrange.rearrange_q(query, device=device), padded(query.transpose(0, 2, 3, 1), 8))]
 
 
 def rearrange_k(dtype: DType, device: Device) -> Pairs:
     key, cache = normal(dtype, (B, K, HK, D), (B, HK, D, SLOTS))
-    got = kernels.rearrange_k(key, cache.copy(), past_len=3, device=device)
+    got = rearrange.rearrange_k(key, cache.copy(), past_len=3, device=device)
     cache[..., 3 : 3 + K] = key.transpose(0, 2, 3, 1)
     return [(got[..., : 3 + K], cache[..., : 3 + K])]
 
 
 def rearrange_v(dtype: DType, device: Device) -> Pairs:
     value, cache = normal(dtype, (B, K, HK, D), (B, HK, SLOTS, D))
-    got = kernels.rearrange_v(value, cache.copy(), past_len=3, device=device)
+    got = rearrange.rearrange_v(value, cache.copy(), past_len=3, device=device)
     cache[:, :, 3 : 3 + K] = value.swapaxes(1, 2)
     return [(got[:, :, : 3 + K], cache[:, :, : 3 + K])]
 
 
 def matmul_qk_div_mask_prefill(dtype: DType, device: Device) -> Pairs:
     query_t, cache, mask_t = normal(dtype, (B, H, D, 8), (B, HK, D, SLOTS), (B, 16, 8))
-    got = kernels.matmul_qk_div_mask_prefill(query_t, cache, mask_t, q_len=Q, kv_len=K, scale=0.5, device=device)
+    got = matmul.matmul_qk_div_mask_prefill(query_t, cache, mask_t, q_len=Q, kv_len=K, scale=0.5, device=device)
     want = 0.5 * product("bhdi,bhdj->bhji", query_t, np.repeat(cache[..., :K], H // HK, 1)) + mask_t[:, None, :K]
     return [(got[..., :Q], want[..., :Q])]
 
 
 def matmul_qk_decode(dtype: DType, device: Device) -> Pairs:
     query, cache = normal(dtype, (B, H, D), (B, HK, D, SLOTS))
-    got = kernels.matmul_qk_decode(query, cache, kv_len=K, scale=0.5, device=device)
+    got = matmul.matmul_qk_decode(query, cache, kv_len=K, scale=0.5, device=device)
     return [(got, 0.5 * product("bhd,bhdj->bhj", query, np.repeat(cache[..., :K], H // HK, 1)))]
 
 
 def matmul_qkv_prefill(dtype: DType, device: Device) -> Pairs:
     probs, cache = normal(dtype, (B, H, K, 8), (B, HK, SLOTS, D))
-    got = kernels.matmul_qkv_prefill(probs, cache, q_len=Q, device=device)
+    got = matmul.matmul_qkv_prefill(probs, cache, q_len=Q, device=device)
     return [(got, product("bhji,bhjd->bihd", probs[..., :Q], np.repeat(cache[:, :, :K], H // HK, 1)))]
 
 
 def matmul_qkv_decode(name: str, dtype: DType, device: Device) -> Pairs:
     probs, cache = normal(dtype, (B, H, K), (B, HK, SLOTS, D))
-    got = getattr(kernels, name)(probs, cache, device=device)
+    got = getattr(matmul, name)(probs, cache, device=device)
     return [(got, product("bhj,bhjd->bhd", probs, np.repeat(cache[:, :, :K], H // HK, 1)))]

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from vkattn.compiler.module import Scalar
+from vkattn.core.launch import launch
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, FORMATS, INT32
 from vkattn.integers import ceil_div, spans
-from vkattn.kernels.launch import launch
-from vkattn.kernels.port import sized_kernel
-from vkattn.tensor import Tensor
+from vkattn.ports.call import sized_kernel
 
 GROUP_SIZE = 64
 # The operations that moving one tile is counted as.

@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from vkattn.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
-from vkattn.kernels.port import PortCall, flag, integer, one_of
-from vkattn.kernels.staged import arguments, products
-from vkattn.kernels.staged.arguments import KEY_CACHE, VALUE_CACHE, MaskMode
+from vkattn.ports.call import PortCall, flag, integer, one_of
+from vkattn.ports.mnn import arguments, products
+from vkattn.ports.mnn.arguments import KEY_CACHE, VALUE_CACHE, MaskMode
 from vkattn.runtime.device import Device
 
 

@@ -1,7 +1,7 @@
 """Launchers of the kernels that only move elements. They take checked, dense tensors, outputs last."""
 
-from vkattn.kernels.staged.grid import format_of, quads, run
-from vkattn.tensor import Tensor
+from vkattn.core.tensor import Tensor
+from vkattn.ports.mnn.grid import format_of, quads, run
 
 
 def rearrange_qkv(

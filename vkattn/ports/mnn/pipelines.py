@@ -1,16 +1,16 @@
 """MNN's attention layer: append to the caches, and attend over them, by one of three pipelines."""
 
-from vkattn.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike
+from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.kernels.port import PortCall, flag, integer, one_of
-from vkattn.kernels.staged import arguments
-from vkattn.kernels.staged.arguments import MaskMode
-from vkattn.kernels.staged.budget import Pipeline, Sizes, obstacle
-from vkattn.kernels.staged.products import Scoring
-from vkattn.kernels.staged.scratch import Scratch
-from vkattn.kernels.staged.stages import Job, run_pipeline
+from vkattn.ports.call import PortCall, flag, integer, one_of
+from vkattn.ports.mnn import arguments
+from vkattn.ports.mnn.arguments import MaskMode
+from vkattn.ports.mnn.budget import Pipeline, Sizes, obstacle
+from vkattn.ports.mnn.products import Scoring
+from vkattn.ports.mnn.stages import Job, run_pipeline
+from vkattn.ports.scratch import Scratch
 from vkattn.runtime.device import Device
-from vkattn.tensor import Tensor
 
 
 def staged_attention(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from vkattn.errors import UnsupportedError
 from vkattn.integers import round_up
-from vkattn.kernels.staged.budget import Pipeline, Sizes, obstacle, score_budget
+from vkattn.ports.mnn.budget import Pipeline, Sizes, obstacle, score_budget
 from vkattn.runtime.capabilities import Limits
 
 # MNN's rule when it does not tune.

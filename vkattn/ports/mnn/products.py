@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from vkattn.core.tensor import Tensor
 from vkattn.integers import ceil_div
-from vkattn.kernels.staged.grid import GROUP_SIZE, TILE_LOOPS, format_of, quads, run
-from vkattn.tensor import Tensor
+from vkattn.ports.mnn.grid import GROUP_SIZE, TILE_LOOPS, format_of, quads, run
 
 # In the order of the MASK_* constants of scores.glsl.
 MASK_MODES = ("none", "add", "set", "causal")

@@ -2,20 +2,12 @@
 
 from collections.abc import Sequence
 
-from vkattn.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
-from vkattn.kernels.port import PortCall, flag, integer
-from vkattn.kernels.staged import moves
-from vkattn.kernels.staged.arguments import (
-    KEY_CACHE,
-    MASK_DTYPES,
-    VALUE_CACHE,
-    check_qkv,
-    check_room,
-    tile,
-    token_shape,
-)
+from vkattn.ports.call import PortCall, flag, integer
+from vkattn.ports.mnn import moves
+from vkattn.ports.mnn.arguments import KEY_CACHE, MASK_DTYPES, VALUE_CACHE, check_qkv, check_room, tile, token_shape
 from vkattn.runtime.device import Device
 
 

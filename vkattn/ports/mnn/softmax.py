@@ -1,8 +1,8 @@
 """The softmax between a pipeline's two products."""
 
+from vkattn.core.tensor import Tensor
 from vkattn.integers import ceil_div
-from vkattn.kernels.staged.grid import GROUP_SIZE, run
-from vkattn.tensor import Tensor
+from vkattn.ports.mnn.grid import GROUP_SIZE, run
 
 
 def _row_invocations(key_major: bool) -> int:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import round_up
-from vkattn.kernels.staged import moves, products
-from vkattn.kernels.staged.budget import TILE, TILE_DK, Pipeline, Sizes, slice_queries
-from vkattn.kernels.staged.products import Scoring
-from vkattn.kernels.staged.scratch import Scratch
-from vkattn.kernels.staged.softmax import softmax
-from vkattn.tensor import Tensor
+from vkattn.ports.mnn import moves, products
+from vkattn.ports.mnn.budget import TILE, TILE_DK, Pipeline, Sizes, slice_queries
+from vkattn.ports.mnn.products import Scoring
+from vkattn.ports.mnn.softmax import softmax
+from vkattn.ports.scratch import Scratch
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The variants of shaders/staged. Precisions and switches are specialization constants, so each file is one."""
+"""The variants of shaders/ports/mnn. Precisions and switches are specialization constants, so each file is one."""
 
 from vkattn.compiler.variant import Variant
 
@@ -19,9 +19,8 @@ _KERNELS = (
     "staged_gemm_context",
     "staged_softmax",
     "staged_clear_values",
-    "dense_mask",
 )
 
 VARIANTS: tuple[Variant, ...] = tuple(
-    Variant(name, f"staged/{name}.comp", precision_is_constant=True) for name in _KERNELS
+    Variant(name, f"ports/mnn/{name}.comp", precision_is_constant=True) for name in _KERNELS
 )

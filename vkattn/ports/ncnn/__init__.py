@@ -1,1 +1,1 @@
-"""ncnn's multi-head attention shaders, and the steps between them."""
+"""ncnn's cross-attention kernels."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from vkattn.arrays import ArrayLike
-from vkattn.kernels.cross.calls import Options, run_qk, run_qkv
+from vkattn.core.arrays import ArrayLike
+from vkattn.ports.ncnn.calls import Options, run_qk, run_qkv
 from vkattn.runtime.device import Device
 
 if TYPE_CHECKING:

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vkattn.arrays import ArrayLike
 from vkattn.compiler.library import load_module
-from vkattn.compiler.variants.cross import PRECISIONS, SUFFIXES
+from vkattn.core.arrays import ArrayLike
+from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import DEVICE_FLOATS
 from vkattn.errors import InvalidArgumentError
-from vkattn.kernels.cross.stacks import Form, Stack
-from vkattn.kernels.cross.steps import launch_qk, launch_qkv
-from vkattn.kernels.port import PortCall, flag, is_bindable, one_of
+from vkattn.ports.call import PortCall, flag, is_bindable, one_of
+from vkattn.ports.ncnn.stacks import Form, Stack
+from vkattn.ports.ncnn.steps import launch_qk, launch_qkv
+from vkattn.ports.ncnn.variants import PRECISIONS, SUFFIXES
 from vkattn.runtime.device import Device
-from vkattn.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,20 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 
-from vkattn import kernels
-from vkattn.check.case import Case, Pairs, normal, product
 from vkattn.compiler.library import load_module
-from vkattn.compiler.variants.cross import PRECISIONS, SUFFIXES
+from vkattn.core.case import Case, Pairs, normal, product
 from vkattn.dtypes import FLOAT16, FLOAT32
+from vkattn.ports.ncnn import api
+from vkattn.ports.ncnn.variants import PRECISIONS, SUFFIXES
 from vkattn.reference import TOLERANCES
-from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.device import Device
 
 _HEADS, _QUERIES, _KEYS, _HEAD_DIM = 3, 12, 13, 20
 _FP16_SUMS_LIMIT = 1e-2
 
 
-def cases(capabilities: Capabilities) -> Iterator[Case]:
-    features = capabilities.features
+def cases(device: Device) -> Iterator[Case]:
+    features = device.capabilities.features
     variants = {"buffer": "buffer", "image": "image" if "sampled_images" in features else "storage_image"}
     for shader, suffix, precision, path in itertools.product(
         ("qk_cross", "qkv_cross"), SUFFIXES.values(), PRECISIONS, variants
@@ -34,7 +33,7 @@ def cases(capabilities: Capabilities) -> Iterator[Case]:
 def _run(name: str, precision: str, path: str, device: Device) -> Pairs:
     shapes = (_HEADS, _HEAD_DIM, _QUERIES), (_HEADS, _HEAD_DIM, _KEYS), (_HEADS, _QUERIES, _KEYS)
     q, k, scores = (array.astype(FLOAT32) for array in normal(FLOAT16, *shapes))
-    kernel = partial(getattr(kernels, name), precision=precision, path=path, device=device)
+    kernel = partial(getattr(api, name), precision=precision, path=path, device=device)
     if name.startswith("qkv"):
         return [(kernel(scores, k), product("hij,hdj->hdi", scores, k))]
     return [(kernel(q, k, scores), product("hdi,hdj->hij", q, k) + scores)]

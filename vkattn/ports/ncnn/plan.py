@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div, round_up
-from vkattn.kernels.cross.budget import SIDE, product_loops, softmax_loops
+from vkattn.ports.ncnn.budget import SIDE, product_loops, softmax_loops
 from vkattn.runtime.capabilities import Capabilities
 
 # Of each scratch array, unless one head with four queries needs more.

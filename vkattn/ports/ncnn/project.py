@@ -1,10 +1,10 @@
 """The projections of the multi-head layer."""
 
+from vkattn.core.launch import launch, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FORMATS
 from vkattn.integers import ceil_div, spans
-from vkattn.kernels.cross.budget import PROJECTION_TILE, SIDE, projection_piece
-from vkattn.kernels.launch import launch, specialize
-from vkattn.tensor import Tensor
+from vkattn.ports.ncnn.budget import PROJECTION_TILE, SIDE, projection_piece
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:

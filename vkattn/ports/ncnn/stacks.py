@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkattn.compiler.variants.cross import HALF_PRECISIONS, PRECISIONS
+from vkattn.core.launch import launch, specialize
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS, DType
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div
-from vkattn.kernels.cross.budget import SIDE
-from vkattn.kernels.launch import launch, specialize
+from vkattn.ports.ncnn.budget import SIDE
+from vkattn.ports.ncnn.variants import HALF_PRECISIONS, PRECISIONS
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Image, TexelFormat
-from vkattn.tensor import Tensor
 
 
 class Form(NamedTuple):

@@ -1,11 +1,11 @@
 """Launches the three steps of ncnn's attention on stacks. The stacks' packing chooses among the sibling shaders."""
 
-from vkattn.compiler.variants.cross import SUFFIXES
+from vkattn.core.launch import launch, specialize
 from vkattn.integers import ceil_div
-from vkattn.kernels.cross.budget import SIDE, product_loops, softmax_loops
-from vkattn.kernels.cross.stacks import Stack
-from vkattn.kernels.launch import launch, specialize
-from vkattn.kernels.port import sized_kernel
+from vkattn.ports.call import sized_kernel
+from vkattn.ports.ncnn.budget import SIDE, product_loops, softmax_loops
+from vkattn.ports.ncnn.stacks import Stack
+from vkattn.ports.ncnn.variants import SUFFIXES
 
 
 def launch_qk(q: Stack, k: Stack, mask: Stack | None, scores: Stack, specialize: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The variants of shaders/cross."""
+"""The variants of shaders/ports/ncnn."""
 
 from vkattn.compiler.variant import Variant
 
@@ -27,13 +27,13 @@ HALF_PRECISIONS = {1: "fp16_storage", 4: "fp16_packed"}
 
 def _on_each_path(kernel: str, source: str, precision: str, **defines: int) -> list[Variant]:
     return [
-        Variant(f"{kernel}.{precision}.{path}", f"cross/{source}.comp", defines | PRECISIONS[precision] | switches)
+        Variant(f"{kernel}.{precision}.{path}", f"ports/ncnn/{source}.comp", defines | PRECISIONS[precision] | switches)
         for path, switches in _PATHS.items()
     ]
 
 
 def _variants() -> tuple[Variant, ...]:
-    variants = [Variant("cross_project", "cross/cross_project.comp")]
+    variants = [Variant("cross_project", "ports/ncnn/cross_project.comp")]
     for source in ("qk_cross", "qkv_cross"):
         for (from_pack, to_pack), suffix in SUFFIXES.items():
             for precision in PRECISIONS:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from vkattn.core.matrices import BitOrder, MatrixOrder, matrix_subgroup_size, required_subgroup_size
 from vkattn.dtypes import FLOAT16
 from vkattn.integers import ceil_div, even_share, round_up
-from vkattn.planning.matrices import BitOrder, MatrixOrder, matrix_subgroup_size, required_subgroup_size
-from vkattn.planning.tiling import Heads, Tiling
+from vkattn.ops.attention.plan.tiling import Heads, Tiling
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 # A lane's share of its 255 registers for tiles. Two row tiles halve the reads of shared memory, but lose by far once
@@ -39,7 +39,7 @@ def _nibbles(bits: Sequence[int]) -> int:
 
 
 def _lane_constants(shape: MatrixShape, order: MatrixOrder, subgroup: int) -> dict[str, int]:
-    """Those of shaders/fused/matrix_lanes.glsl."""
+    """Those of shaders/ops/attention/matrix_lanes.glsl."""
     in_registers = works_in_registers(shape, order)
     lanes = order.sums if in_registers and order.sums else _own_order(shape, subgroup)
     return {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, even_share, next_power_of_two, round_up
-from vkattn.planning.tiling import Heads, Tiling
+from vkattn.ops.attention.plan.tiling import Heads, Tiling
 from vkattn.runtime.capabilities import Capabilities
 
 

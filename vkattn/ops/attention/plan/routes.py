@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from vkattn.core.matrices import MatrixOrder, matrix_shape
 from vkattn.dtypes import BFLOAT16, FLOAT16, Q8_0, DType
-from vkattn.planning import coopmat, portable
-from vkattn.planning.matrices import MatrixOrder, matrix_shape
-from vkattn.planning.tiling import Heads, Tiling
+from vkattn.ops.attention.plan import coopmat, portable
+from vkattn.ops.attention.plan.tiling import Heads, Tiling
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 FUSED_ROUTES = ("coopmat", "portable", "decode")

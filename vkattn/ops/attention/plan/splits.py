@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vkattn.integers import ceil_div, next_power_of_two
-from vkattn.planning.tiling import Tiling
+from vkattn.ops.attention.plan.tiling import Tiling
 from vkattn.runtime.capabilities import Capabilities, Limits
 
 _FIXED_LOOPS = 2048  # set aside for loading Q and storing results

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from vkattn.core.copy import copy
+from vkattn.core.tensor import Tensor
 from vkattn.integers import round_up, spans
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.kernels.copy import copy
-from vkattn.kernels.cross.stacks import Form, Stack
-from vkattn.kernels.cross.steps import launch_qk, launch_qkv, launch_softmax
-from vkattn.kernels.staged.scratch import Scratch
-from vkattn.ops.staged_support import dense_mask, mask_planes, needs_mask, refuse_options
-from vkattn.planning.cross import CrossPiece, CrossProblem, Packs, ncnn_packs, plan_cross
-from vkattn.tensor import Tensor
+from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.ported.dense_mask import dense_mask, mask_planes, needs_mask, refuse_options
+from vkattn.ports.ncnn.plan import CrossPiece, CrossProblem, Packs, ncnn_packs, plan_cross
+from vkattn.ports.ncnn.stacks import Form, Stack
+from vkattn.ports.ncnn.steps import launch_qk, launch_qkv, launch_softmax
+from vkattn.ports.scratch import Scratch
 
 # Padding lets qk_cross_pack1to4 and qkv_cross_pack4 take any sizes.
 _PADDED = Packs(queries=4, depth=1, values=4)

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, FORMATS, Q8_0
 from vkattn.errors import UnsupportedError
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.kernels.staged.grid import run
-from vkattn.kernels.staged.scratch import Scratch
-from vkattn.tensor import Tensor
+from vkattn.ops.attention.call import AttentionCall
+from vkattn.ports.mnn.grid import run
+from vkattn.ports.scratch import Scratch
 
 # An absent array's format, and an unbounded side of the window.
 _NONE = 2**32 - 1

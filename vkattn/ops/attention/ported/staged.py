@@ -4,15 +4,15 @@ import itertools
 import math
 from dataclasses import replace
 
-from vkattn.kernels.attention_call import AttentionCall
-from vkattn.kernels.staged.budget import Sizes
-from vkattn.kernels.staged.moves import clear_values
-from vkattn.kernels.staged.products import Scoring
-from vkattn.kernels.staged.scratch import Scratch
-from vkattn.kernels.staged.stages import Job, run_pipeline
-from vkattn.ops.staged_support import dense_mask, mask_planes, needs_mask, refuse_options
-from vkattn.planning.staged import plan_staged
-from vkattn.tensor import Tensor
+from vkattn.core.tensor import Tensor
+from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.ported.dense_mask import dense_mask, mask_planes, needs_mask, refuse_options
+from vkattn.ports.mnn.budget import Sizes
+from vkattn.ports.mnn.moves import clear_values
+from vkattn.ports.mnn.plan import plan_staged
+from vkattn.ports.mnn.products import Scoring
+from vkattn.ports.mnn.stages import Job, run_pipeline
+from vkattn.ports.scratch import Scratch
 
 
 def attend(call: AttentionCall) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vkattn.integers import ceil_div, previous_power_of_two, round_up
-from vkattn.kernels.quant.formats import QUAD
-from vkattn.planning.linear_tilings import Choice, Family, Hardware, LinearProblem
+from vkattn.ops.linear.formats import QUAD
+from vkattn.ops.linear.plan.tilings import Choice, Family, Hardware, LinearProblem
 
 
 def choices(hardware: Hardware, problem: LinearProblem, family: Family) -> Iterator[Choice]:

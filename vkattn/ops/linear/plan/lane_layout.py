@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vkattn.planning.matrices import BitOrder, MatrixOrder
+from vkattn.core.matrices import BitOrder, MatrixOrder
 from vkattn.runtime.capabilities import MatrixShape
 
 _MOST_PLACES = 256  # an order is eight nibbles
@@ -11,7 +11,7 @@ _MOST_PER_LANE = 8  # rows, or columns, of one weight matrix
 
 
 class LaneLayout(NamedTuple):
-    """The constants of shaders/quant/lanes.glsl that have these names."""
+    """The constants of shaders/ops/linear/lanes.glsl that have these names."""
 
     weight_order: int
     token_order: int

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from vkattn.core.launch import specialize
+from vkattn.core.matrices import matrix_shape
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div, next_power_of_two, round_up
-from vkattn.kernels.launch import specialize
-from vkattn.kernels.quant.formats import BLOCK_FORMATS, GROUP, QUAD, BlockFormat
-from vkattn.kernels.quant.product import SUM_THREADS, Tiling
-from vkattn.planning.linear_choices import choices
-from vkattn.planning.linear_tilings import PORTABLE_FAMILIES, Choice, Family, Hardware, LinearProblem, tiling_for
-from vkattn.planning.matrices import matrix_shape
+from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD, BlockFormat
+from vkattn.ops.linear.launchers import SUM_THREADS, Tiling
+from vkattn.ops.linear.plan.choices import choices
+from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES, Choice, Family, Hardware, LinearProblem, tiling_for
 from vkattn.runtime.capabilities import Capabilities, Limits
 
 __all__ = [

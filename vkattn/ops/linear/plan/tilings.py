@@ -5,12 +5,12 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from vkattn.compiler.module import Scalar
+from vkattn.core.matrices import matrix_subgroup_size, required_subgroup_size
 from vkattn.dtypes import DType
 from vkattn.integers import ceil_div
-from vkattn.kernels.quant.formats import BLOCK_FORMATS, GROUP, QUAD
-from vkattn.kernels.quant.product import Tiling
-from vkattn.planning.lane_layout import LaneLayout
-from vkattn.planning.matrices import matrix_subgroup_size, required_subgroup_size
+from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD
+from vkattn.ops.linear.launchers import Tiling
+from vkattn.ops.linear.plan.lane_layout import LaneLayout
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 _NVIDIA = 0x10DE

@@ -1,0 +1,1 @@
+"""`attention` and `merge_states`."""

@@ -1,0 +1,1 @@
+"""Serves an attention call with the ported kernels, which hold the scores in memory."""

@@ -1,0 +1,38 @@
+"""The cases of `vkattn check` for `KVCache`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from vkattn import reference
+from vkattn.core.case import Case, Pairs, normal
+from vkattn.dtypes import DEVICE_FLOATS, FLOAT16, DType
+from vkattn.ops.attention.plan.routes import FUSED_ROUTES, has_matrices_for
+from vkattn.ops.cache.api import KVCache
+from vkattn.reference import TOLERANCES
+from vkattn.runtime.device import Device
+
+_BATCH, _HEADS, _KV_HEADS, _HEAD_DIM, _KEYS = 2, 4, 2, 32, 270
+_Q8_0_LIMIT = 2e-2
+
+
+def cases(device: Device) -> Iterator[Case]:
+    on_matrices = [dtype for dtype in DEVICE_FLOATS if has_matrices_for(device.capabilities, dtype, dtype)]
+    for route in FUSED_ROUTES:
+        kernel = f"attention {route}"
+        for dtype in (on_matrices if route == "coopmat" else DEVICE_FLOATS)[:1]:
+            yield Case(kernel, "q8_0 cache", _Q8_0_LIMIT, partial(_cache, route, dtype, "q8_0"))
+        if route == "decode" and FLOAT16 in on_matrices:  # its form on the matrix units
+            yield Case(kernel, "float16, q8_0 cache", _Q8_0_LIMIT, partial(_cache, route, FLOAT16, "q8_0"))
+    for dtype in DEVICE_FLOATS:
+        yield Case("KVCache", dtype.name, TOLERANCES[dtype], partial(_cache, "auto", dtype, dtype.name))
+
+
+def _cache(route: str, dtype: DType, stored: str, device: Device) -> Pairs:
+    """Ragged appends, growth and a reordering."""
+    queries, kv_shape = 20 if route in ("coopmat", "portable") else 1, (_BATCH, _KV_HEADS, _KEYS, _HEAD_DIM)
+    q, k, v = normal(dtype, (_BATCH, _HEADS, queries, _HEAD_DIM), kv_shape, kv_shape)
+    cache = KVCache(_BATCH, _KV_HEADS, _HEAD_DIM, dtype=stored, device=device)
+    cache.append(k[:, :, :250], v[:, :, :250])
+    cache.append(k[:, :, 250:], v[:, :, 250:], counts=[20, 7])
+    cache.reorder([1, 0])
+    return [(cache.attend(q, kernel=route), reference.attention(q, k[::-1], v[::-1], kv_lens=[257, 270], causal=True))]

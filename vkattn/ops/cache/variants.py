@@ -1,0 +1,5 @@
+"""The variants of shaders/ops/cache."""
+
+from vkattn.compiler.variant import Variant
+
+VARIANTS: tuple[Variant, ...] = (Variant("append", "ops/cache/append.comp"),)

@@ -1,0 +1,1 @@
+"""Whole layers, made of the other operations."""

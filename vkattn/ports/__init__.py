@@ -1,0 +1,1 @@
+"""Kernels whose designs come from other projects. `vkattn.kernels` names their public functions."""
