@@ -25,7 +25,7 @@ def nothing_remembered(device, monkeypatch, tmp_path):
 
 def spoil(monkeypatch, family):
     """Make one row of each result of `family` wrong. Returns the shaders of its calls."""
-    attend, calls = fused_ops.attend, []
+    attend, calls = fused_ops.run_fused, []
 
     def wrongly(call, tiling):
         attend(call, tiling)
@@ -33,7 +33,7 @@ def spoil(monkeypatch, family):
             calls.append(tiling.shader)
             copy.fill(call.out.narrow(2, 0, 1), 0)
 
-    monkeypatch.setattr(fused_ops, "attend", wrongly)
+    monkeypatch.setattr(fused_ops, "run_fused", wrongly)
     return calls
 
 

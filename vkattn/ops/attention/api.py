@@ -129,10 +129,10 @@ def _attention(
     options.block_table = table
     if isinstance(table, np.ndarray):
         _check_pages(table, options.kv_lens, k.shape)
-    return attend(like, q, k, v, v.shape[3], keys, options, layout, return_lse, out, kernel, device)
+    return run_checked(like, q, k, v, v.shape[3], keys, options, layout, return_lse, out, kernel, device)
 
 
-def attend(
+def run_checked(
     like: ArrayLike,
     q: Array,
     k: Array,

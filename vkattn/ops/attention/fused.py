@@ -8,35 +8,35 @@ from vkattn.ops.attention.call import AttentionCall
 from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, axis_too_wide, cut
 from vkattn.ops.attention.launchers import KeyPiece
 from vkattn.ops.attention.plan.splits import key_splits, keys_per_dispatch, loops_of, merge_shape
-from vkattn.ops.attention.plan.tiling import Tiling
+from vkattn.ops.attention.plan.tiling import AttentionTiling
 
 _MOST_PARTIAL_BYTES = 64 << 20  # keeps scratch memory bounded, however the keys are split
 _SLOWER_WITHOUT_MATRICES = 8
 
 
-def attend(call: AttentionCall, tiling: Tiling) -> None:
+def run_fused(call: AttentionCall, tiling: AttentionTiling) -> None:
     queries = call.q.shape[2]
     if isinstance(call.q_offset, int):
         call.position = call.q_offset
     elif call.q_offset is None:
         call.position = -queries if call.kv_lens else call.keys - queries
-    _attend_part(call, tiling, _pieces(call, tiling))
+    _run_part(call, tiling, _pieces(call, tiling))
 
 
-def _work_per_score(call: AttentionCall, tiling: Tiling) -> int:
+def _work_per_score(call: AttentionCall, tiling: AttentionTiling) -> int:
     slices = ceil_div(call.out.shape[3], tiling.columns)
     work = 2 * slices * (call.q.shape[3] + tiling.columns + 16)
     has_matrices = "cooperative_matrix" in call.device.capabilities.features
     return work * (_SLOWER_WITHOUT_MATRICES if has_matrices and "M" not in tiling.own_constants else 1)
 
 
-def _keys_in_reach(call: AttentionCall, tiling: Tiling, keys: int) -> int:
+def _keys_in_reach(call: AttentionCall, tiling: AttentionTiling, keys: int) -> int:
     """How many of `keys` one block of rows may see."""
     left, right = call.bounds
     return keys if left is None or right is None else min(keys, left + right + tiling.rows)
 
 
-def _pieces(call: AttentionCall, tiling: Tiling) -> list[KeyPiece]:
+def _pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
     capabilities = call.device.capabilities
     k, v, keys = call.k, call.v, call.keys
     items, heads, queries, _ = call.q.shape
@@ -58,7 +58,7 @@ def _pieces(call: AttentionCall, tiling: Tiling) -> list[KeyPiece]:
     return pieces
 
 
-def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) -> None:
+def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> None:
     limits = call.device.capabilities.limits
     items, heads, queries, value_dim = call.out.shape
     group = heads // call.k.shape[1]
@@ -88,14 +88,14 @@ def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) ->
         axis = ITEMS if items > 1 else HEADS if heads > group else QUERIES
     if axis is not None and call.q.shape[axis] > 1:
         for half in cut(call, axis, tiling.rows):
-            _attend_part(half, tiling, pieces)
+            _run_part(half, tiling, pieces)
         return
 
     partials = Tensor.empty(call.device, (items, heads, queries, parts * record), FLOAT32) if parts > 1 else None
     first = 0
     for piece in pieces:
         reach = _keys_in_reach(call, tiling, piece.keys)
-        launchers.attend(
+        launchers.launch_fused(
             call,
             tiling.shader,
             tiling.constants,
@@ -107,4 +107,4 @@ def _attend_part(call: AttentionCall, tiling: Tiling, pieces: list[KeyPiece]) ->
         )
         first += piece.splits
     if partials is not None:
-        launchers.merge(partials, call.out, call.lse, merging, sinks=call.sinks, first_head=call.first_head)
+        launchers.launch_merge(partials, call.out, call.lse, merging, sinks=call.sinks, first_head=call.first_head)

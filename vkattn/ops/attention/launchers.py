@@ -76,7 +76,7 @@ def _upload_words(device: Device, *words: int) -> Tensor:
     return tensor
 
 
-def attend(
+def launch_fused(
     call: AttentionCall,
     shader: str,
     tiles: Mapping[str, int],
@@ -159,7 +159,7 @@ def attend(
     launch(call.device, specialize(shader, constants, subgroup_size), groups, bindings, push, loops=loops, work=work)
 
 
-def merge(
+def launch_merge(
     partials: Tensor,
     out: Tensor,
     lse: Tensor | None,

@@ -82,4 +82,4 @@ def _merge(values: list[Tensor], logs: list[Tensor], out: Tensor, lse: Tensor) -
     for index, (value, log) in enumerate(zip(values, logs, strict=True)):
         copy(value, partials.narrow(3, index * record, value_dim))
         copy(log, partials.view(lse.shape, partials.strides[:3], (index + 1) * record - 4))
-    launchers.merge(partials, out, lse, shape, from_lse=True)
+    launchers.launch_merge(partials, out, lse, shape, from_lse=True)

@@ -14,7 +14,7 @@ from vkattn.errors import UnsupportedError
 from vkattn.ops.attention import fused
 from vkattn.ops.attention.call import AttentionCall
 from vkattn.ops.attention.plan.routes import auto_routes, fitting_tilings, has_matrices_for
-from vkattn.ops.attention.plan.tiling import Heads, Tiling, row_class
+from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads, row_class
 from vkattn.ops.attention.ported import cross, staged
 from vkattn.runtime.device import Device
 
@@ -23,13 +23,13 @@ _MOST_CANDIDATES = 8
 
 def run(call: AttentionCall, kernel: str) -> None:
     if call.keys == 0:  # the ported kernels have no such case
-        fused.attend(call, _choose(call, "portable"))
+        fused.run_fused(call, _choose(call, "portable"))
     elif kernel == "staged":
-        staged.attend(call)
+        staged.run_staged(call)
     elif kernel in ("cross", "cross_image"):
-        cross.attend(call, kernel == "cross_image")
+        cross.run_cross(call, kernel == "cross_image")
     else:
-        fused.attend(call, _choose(call, kernel))
+        fused.run_fused(call, _choose(call, kernel))
 
 
 def candidates(q: Tensor, k: Tensor, v: Tensor) -> tuple[str, list[tuning.Choice]]:
@@ -38,7 +38,7 @@ def candidates(q: Tensor, k: Tensor, v: Tensor) -> tuple[str, list[tuning.Choice
     return _tuning_key(route, heads), [tiling.constants for tiling in _tilings(q.device, route, heads)]
 
 
-def _choose(call: AttentionCall, kernel: str) -> Tiling:
+def _choose(call: AttentionCall, kernel: str) -> AttentionTiling:
     return _route(call.device, kernel, call.q, call.k, call.out.shape[3])[2]
 
 
@@ -47,7 +47,7 @@ def _tuning_key(route: str, heads: Heads) -> str:
     return f"attention {route}: {heads.q_dtype.name} on {heads.kv_dtype.name}, {sizes}"
 
 
-def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) -> tuple[str, Heads, Tiling]:
+def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) -> tuple[str, Heads, AttentionTiling]:
     group, queries = q.shape[1] // k.shape[1], q.shape[2]
     routes = auto_routes(device.capabilities, queries, group, q.dtype, k.dtype) if kernel == "auto" else [kernel]
     plans = tuning.plans(device)
@@ -55,12 +55,12 @@ def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) ->
         heads = Heads(q.shape[3], value_dim, q.dtype, k.dtype, row_class(route, queries * group))
         if (route, heads) not in plans:
             plans[route, heads] = _plan(device, route, heads)
-        if isinstance(plans[route, heads], Tiling):
+        if isinstance(plans[route, heads], AttentionTiling):
             return route, heads, plans[route, heads]
     raise UnsupportedError(f'kernel="{route}" cannot run on {device.name}: {plans[route, heads]}')
 
 
-def _plan(device: Device, route: str, heads: Heads) -> Tiling | str:
+def _plan(device: Device, route: str, heads: Heads) -> AttentionTiling | str:
     """The tiles to use, or why the route cannot run."""
     if route == "coopmat" and not has_matrices_for(device.capabilities, heads.q_dtype, heads.kv_dtype):
         keys = "" if heads.kv_dtype == heads.q_dtype else f" with {heads.kv_dtype.name} keys"
@@ -74,7 +74,7 @@ def _plan(device: Device, route: str, heads: Heads) -> Tiling | str:
     return 'it failed its self-test with this driver; use "auto"'
 
 
-def _tilings(device: Device, route: str, heads: Heads) -> list[Tiling]:
+def _tilings(device: Device, route: str, heads: Heads) -> list[AttentionTiling]:
     capabilities = device.capabilities
     shape = matrix_shape(capabilities, heads.q_dtype.name)
     matrices = None
@@ -83,7 +83,7 @@ def _tilings(device: Device, route: str, heads: Heads) -> list[Tiling]:
     return list(itertools.islice(fitting_tilings(capabilities, route, heads, matrices), _MOST_CANDIDATES))
 
 
-def _is_trusted(device: Device, route: str, heads: Heads, tiling: Tiling) -> bool:
+def _is_trusted(device: Device, route: str, heads: Heads, tiling: AttentionTiling) -> bool:
     def check() -> bool:
         dtype = heads.q_dtype if "M" in tiling.own_constants else FLOAT16
         rows = row_class(route, 256 if route == "coopmat" else 4)
@@ -97,7 +97,7 @@ def _is_trusted(device: Device, route: str, heads: Heads, tiling: Tiling) -> boo
     return self_test.passes(device, family, check)
 
 
-def _gives_known_values(device: Device, tiling: Tiling, dtype: DType, size: int) -> bool:
+def _gives_known_values(device: Device, tiling: AttentionTiling, dtype: DType, size: int) -> bool:
     """A causal call with ragged edges and several tiles of keys, where a misplaced element shows."""
     random = np.random.default_rng(0)
     keys = 3 * tiling.keys + 5
@@ -105,6 +105,6 @@ def _gives_known_values(device: Device, tiling: Tiling, dtype: DType, size: int)
     q, k, v = (random.standard_normal(shape).astype(dtype) for shape in shapes)
     out = upload(np.full(q.shape, np.nan, dtype), device, "out")
     resident_q, resident_k, resident_v = (upload(array, device, "sample") for array in (q, k, v))
-    fused.attend(AttentionCall(device, resident_q, resident_k, resident_v, out, scale=0.25, causal=True), tiling)
+    fused.run_fused(AttentionCall(device, resident_q, resident_k, resident_v, out, scale=0.25, causal=True), tiling)
     known, _ = reference.attention(q, k, v, scale=0.25, causal=True, return_lse=True)
     return reference.relative_error(out.numpy(), known) <= reference.TOLERANCES[dtype]

@@ -12,7 +12,7 @@ from vkattn.core.tensor import Tensor, dense_strides
 from vkattn.dtypes import DEVICE_FLOATS, INT32, Q8_0, UINT32, DType, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integers import round_up
-from vkattn.ops.attention.api import attend, check_head_dim, check_size, head_major, is_fused
+from vkattn.ops.attention.api import check_head_dim, check_size, head_major, is_fused, run_checked
 from vkattn.ops.attention.arguments import MOST_TOKENS, check_integers, check_options, is_integer
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.write import append, row_size
@@ -305,7 +305,7 @@ def _attend_stored(
     k, v = k.narrow(2, 0, keys), v.narrow(2, 0, keys)
     if k.dtype != Q8_0:
         k, v = k.narrow(3, 0, head_dim), v.narrow(3, 0, value_dim)
-    return attend(like, q, k, v, value_dim, keys, checked, layout, return_lse, out, kernel, k.device)
+    return run_checked(like, q, k, v, value_dim, keys, checked, layout, return_lse, out, kernel, k.device)
 
 
 def stored_tokens(cache: KVCache, tokens: int) -> tuple[Tensor, Tensor]:

@@ -112,7 +112,7 @@ def multihead_attention(
             q, k, v, by_head = (tensor.permute(0, 2, 1, 3) for tensor in (q, k, v, context))
             call = options.call(q, k, v, by_head, None, kv_len)
             if kernel in ("cross", "cross_image") and kv_len:
-                cross.attend(call, kernel == "cross_image", pack_as_ncnn=True)
+                cross.run_cross(call, kernel == "cross_image", pack_as_ncnn=True)
             else:
                 routing.run(call, kernel)
             _project(tensors, "out", context, result)

@@ -17,7 +17,7 @@ _HELD = 8  # vectors of a token that an invocation of linear_to_half.comp keeps 
 
 
 @dataclass(frozen=True, eq=False)
-class Tiling:
+class LinearTiling:
     """One of the product kernels, and how it divides the work."""
 
     shader: str
@@ -62,7 +62,7 @@ def to_half(x: Tensor, native_halves: bool) -> Tokens:
 
 
 def multiply(
-    tiling: Tiling, split_groups: int, weights: PackedRows, x: Tokens, bias: Tensor | None, out: Tensor
+    tiling: LinearTiling, split_groups: int, weights: PackedRows, x: Tokens, bias: Tensor | None, out: Tensor
 ) -> None:
     """`out = x @ weights.T + bias`, with workgroups that take `split_groups` groups of columns each."""
     splits = ceil_div(weights.groups, split_groups)
@@ -75,7 +75,7 @@ def multiply(
 
 
 def _launch_product(
-    tiling: Tiling, split_groups: int, weights: PackedRows, x: Tokens, bias: Tensor | None, out: Tensor
+    tiling: LinearTiling, split_groups: int, weights: PackedRows, x: Tokens, bias: Tensor | None, out: Tensor
 ) -> None:
     tokens, rows = x.values.shape[0], out.shape[1]
     constants = {

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from vkattn.core.matrices import BitOrder, MatrixOrder, matrix_subgroup_size, required_subgroup_size
 from vkattn.dtypes import FLOAT16
 from vkattn.integers import ceil_div, even_share, round_up
-from vkattn.ops.attention.plan.tiling import Heads, Tiling
+from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 # A lane's share of its 255 registers for tiles. Two row tiles halve the reads of shared memory, but lose by far once
@@ -68,7 +68,7 @@ def tiling(
     row_tiles: int,
     keys: int,
     columns: int,
-) -> Tiling:
+) -> AttentionTiling:
     subgroup = matrix_subgroup_size(capabilities)
     threads, rows = subgroups * subgroup, subgroups * row_tiles * shape.m
     depth_tiles = ceil_div(heads.head_dim, shape.k)
@@ -82,7 +82,7 @@ def tiling(
         return row_passes * (ceil_div(depth_tiles * shape.k // 8, loaders) + ceil_div(columns // 8, loaders))
 
     rolled = capabilities.type == "software" and heads.head_dim > 16 and heads.q_dtype == FLOAT16
-    return Tiling(
+    return AttentionTiling(
         shader=f"coopmat.{_precision(heads)}" + ".rolled" * rolled,
         threads=threads,
         rows=rows,
@@ -102,7 +102,9 @@ def tiling(
     )
 
 
-def tilings(capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder) -> Iterator[Tiling]:
+def tilings(
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder
+) -> Iterator[AttentionTiling]:
     """Best first. They may not all fit the device."""
     subgroup = matrix_subgroup_size(capabilities)
     depth = round_up(heads.head_dim, shape.k)
@@ -137,7 +139,7 @@ def tilings(capabilities: Capabilities, heads: Heads, shape: MatrixShape, order:
 
 def decode_tiling(
     capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder, subgroups: int, key_tiles: int
-) -> Tiling:
+) -> AttentionTiling:
     assert order.b is not None and order.sums is not None
     subgroup = matrix_subgroup_size(capabilities)
     lane_rows, lane_columns = divmod(sum(2**bit for bit in order.b.lane_bits), shape.n)
@@ -145,7 +147,7 @@ def decode_tiling(
     rows, element_bits = shape.m, list(order.sums.element_bits)
     while rows // 2 >= heads.rows and len(element_bits) > 1 and 2 ** element_bits.pop() == rows // 2 * shape.n:
         rows //= 2
-    return Tiling(
+    return AttentionTiling(
         shader=f"decode.{_precision(heads)}",
         threads=subgroups * subgroup,
         rows=rows,
@@ -166,7 +168,7 @@ def decode_tiling(
 
 def decode_tilings(
     capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder
-) -> Iterator[Tiling]:
+) -> Iterator[AttentionTiling]:
     """Best first; none where the element orders or the head size rule this form out."""
     if not works_in_registers(shape, order) or order.b is None or shape.n > 16:
         return

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, even_share, next_power_of_two, round_up
-from vkattn.ops.attention.plan.tiling import Heads, Tiling
+from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
 from vkattn.runtime.capabilities import Capabilities
 
 
 def portable_tiling(
     heads: Heads, threads: int, across: int, own_rows: int, keys: int, most_columns: int, depth: int, step_keys: int
-) -> Tiling:
+) -> AttentionTiling:
     depth = min(depth, round_up(heads.head_dim, 8))
-    return Tiling(
+    return AttentionTiling(
         shader="portable",
         threads=threads,
         rows=threads // across * own_rows,
@@ -24,7 +24,7 @@ def portable_tiling(
     )
 
 
-def portable_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Tiling]:
+def portable_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[AttentionTiling]:
     """Best first. They may not all fit the device."""
     if capabilities.type == "software":  # compile time grows with the unrolled code
         yield portable_tiling(heads, 32, 8, 4, 32, 64, 8, 4)
@@ -37,10 +37,10 @@ def portable_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Tilin
     yield portable_tiling(heads, 64, 8, 4, 32, 64, 16, 8)
 
 
-def decode_tiling(heads: Heads, threads: int, team_keys: int, rows: int, resident: int = 4) -> Tiling:
+def decode_tiling(heads: Heads, threads: int, team_keys: int, rows: int, resident: int = 4) -> AttentionTiling:
     lanes = min(max(next_power_of_two(ceil_div(max(heads.head_dim, heads.value_dim), 8)), 4), 32, threads)
     columns = round_up(heads.value_dim, 8 * lanes)
-    return Tiling(
+    return AttentionTiling(
         shader="decode",
         threads=threads,
         rows=rows,
@@ -52,7 +52,7 @@ def decode_tiling(heads: Heads, threads: int, team_keys: int, rows: int, residen
     )
 
 
-def decode_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Tiling]:
+def decode_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[AttentionTiling]:
     """Best first. They may not all fit the device."""
     own_chunks = ceil_div(max(heads.head_dim, heads.value_dim), 256)
     rows = min(heads.rows, 8 if own_chunks == 1 else 4)

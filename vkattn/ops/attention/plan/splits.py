@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vkattn.integers import ceil_div, next_power_of_two
-from vkattn.ops.attention.plan.tiling import Tiling
+from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.runtime.capabilities import Capabilities, Limits
 
 _FIXED_LOOPS = 2048  # set aside for loading Q and storing results
@@ -11,12 +11,12 @@ _FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
 _FEWEST_PIECE_KEYS = 1024
 
 
-def loops_of(tiling: Tiling, keys: int, splits: int) -> int:
+def loops_of(tiling: AttentionTiling, keys: int, splits: int) -> int:
     """A bound on one invocation's loop iterations. A window may start inside a tile, hence one more."""
     return _FIXED_LOOPS + ceil_div(ceil_div(keys, tiling.keys) + 1, splits) * tiling.loops_per_tile
 
 
-def key_splits(capabilities: Capabilities, tiling: Tiling, workgroups: int, keys: int) -> int:
+def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: int, keys: int) -> int:
     """Among how many workgroups to share `keys`, when `workgroups` cover the rows.
 
     Enough to fill the device once, and to stay under its loop limit.
@@ -26,7 +26,7 @@ def key_splits(capabilities: Capabilities, tiling: Tiling, workgroups: int, keys
     return max(1, min(to_fill, _most_splits(capabilities.limits)), to_finish)
 
 
-def _most_tiles(limits: Limits, tiling: Tiling) -> int:
+def _most_tiles(limits: Limits, tiling: AttentionTiling) -> int:
     return max(1, (limits.loop_iterations - _FIXED_LOOPS) // tiling.loops_per_tile)
 
 
@@ -34,7 +34,7 @@ def _most_splits(limits: Limits) -> int:
     return max(1, min(256, limits.workgroup_count[0] // 16))  # the same axis also counts slices of V
 
 
-def keys_per_dispatch(limits: Limits, tiling: Tiling, bytes_per_key: int, work_per_key: int) -> int:
+def keys_per_dispatch(limits: Limits, tiling: AttentionTiling, bytes_per_key: int, work_per_key: int) -> int:
     """The most keys that can be bound, and that one block of rows gets through in a submission."""
     most = min(
         limits.binding_reach // max(bytes_per_key, 1),

@@ -26,7 +26,7 @@ def row_class(route: str, rows: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Tiling:
+class AttentionTiling:
     shader: str
     threads: int
     rows: int

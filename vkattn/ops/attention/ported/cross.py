@@ -16,7 +16,7 @@ from vkattn.ports.scratch import Scratch
 _PADDED = Packs(queries=4, depth=1, values=4)
 
 
-def attend(call: AttentionCall, images: bool, *, pack_as_ncnn: bool = False) -> None:
+def run_cross(call: AttentionCall, images: bool, *, pack_as_ncnn: bool = False) -> None:
     """`pack_as_ncnn` pads nothing, and picks among the sibling shaders as ncnn's layer does."""
     route = "cross_image" if images else "cross"
     refuse_options(call, route)

@@ -15,7 +15,7 @@ from vkattn.ports.mnn.stages import Job, run_pipeline
 from vkattn.ports.scratch import Scratch
 
 
-def attend(call: AttentionCall) -> None:
+def run_staged(call: AttentionCall) -> None:
     """Fill `call.out`, or raise `UnsupportedError` before anything is dispatched."""
     refuse_options(call, "staged", supported=("kv_lens", "softcap", "sinks", "return_lse"))
     batch, heads, q_len, head_dim = call.q.shape

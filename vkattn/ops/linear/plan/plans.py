@@ -9,7 +9,7 @@ from vkattn.core.matrices import matrix_shape
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div, next_power_of_two, round_up
 from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD, BlockFormat
-from vkattn.ops.linear.launchers import SUM_THREADS, Tiling
+from vkattn.ops.linear.launchers import SUM_THREADS, LinearTiling
 from vkattn.ops.linear.plan.choices import choices
 from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES, Choice, Family, Hardware, LinearProblem, tiling_for
 from vkattn.runtime.capabilities import Capabilities, Limits
@@ -37,7 +37,7 @@ _COOPMAT = (Family.COOPMAT_DIRECT, Family.COOPMAT_SHARED)
 
 class LinearPlan(NamedTuple):
     choice: Choice
-    tiling: Tiling
+    tiling: LinearTiling
     split_groups: int  # groups of columns for one workgroup
     rows: int  # the most in one launch
     tokens: int  # the most in one launch
@@ -122,7 +122,7 @@ def _representative(problem: LinearProblem) -> LinearProblem:
     return problem._replace(tokens=next_power_of_two(problem.tokens))
 
 
-def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
+def _fits(capabilities: Capabilities, tiling: LinearTiling) -> bool:
     limits = capabilities.limits
     module = specialize(tiling.shader, tiling.constants, tiling.subgroup_size).module
     return (

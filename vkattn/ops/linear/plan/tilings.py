@@ -9,7 +9,7 @@ from vkattn.core.matrices import matrix_subgroup_size, required_subgroup_size
 from vkattn.dtypes import DType
 from vkattn.integers import ceil_div
 from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD
-from vkattn.ops.linear.launchers import Tiling
+from vkattn.ops.linear.launchers import LinearTiling
 from vkattn.ops.linear.plan.lane_layout import LaneLayout
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
@@ -83,7 +83,7 @@ class Hardware(NamedTuple):
         return ceil_div(QUAD, self.known_layout.lane_rows)
 
 
-def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Tiling:
+def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> LinearTiling:
     family = Family(choice["family"])
     constants: dict[str, Scalar] = {
         "THREADS": choice["threads"],
@@ -101,24 +101,24 @@ def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Ti
     return _coopmat(hardware, choice, constants)
 
 
-def _matvec(capabilities: Capabilities, choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+def _matvec(capabilities: Capabilities, choice: Choice, constants: dict[str, Scalar]) -> LinearTiling:
     threads, tokens, quads = choice["threads"], choice["tokens"], choice["quads"]
     shader, parts = "linear_matvec", threads
     if choice["family"] == Family.MATVEC_SUBGROUPS:
         shader, parts = "linear_matvec.subgroups", ceil_div(threads, capabilities.subgroup_size_range[0])
     constants |= {"TOKENS": tokens, "QUADS": quads, "PARTS": parts}
     reduction_loops = ceil_div(quads * tokens, threads) * (parts + 8) + 1
-    return Tiling(shader, constants, quads * QUAD, tokens, threads, quads + 2, reduction_loops)
+    return LinearTiling(shader, constants, quads * QUAD, tokens, threads, quads + 2, reduction_loops)
 
 
-def _tiled(choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+def _tiled(choice: Choice, constants: dict[str, Scalar]) -> LinearTiling:
     rows, quads, tokens = choice["rows"], choice["thread_quads"], choice["thread_tokens"]
     constants |= {"ROWS": rows, "THREAD_QUADS": quads, "THREAD_TOKENS": tokens}
     token_threads = choice["threads"] * quads * QUAD // rows
-    return Tiling("linear_tiled", constants, rows, token_threads * tokens, 1, 10, quads * tokens * (QUAD + 1) + 1)
+    return LinearTiling("linear_tiled", constants, rows, token_threads * tokens, 1, 10, quads * tokens * (QUAD + 1) + 1)
 
 
-def _coopmat(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+def _coopmat(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -> LinearTiling:
     shape, lanes = hardware.matrix, hardware.lanes
     row_tiles, token_tiles = choice["row_tiles"], choice["token_tiles"]
     constants |= _matrix_constants(hardware, row_tiles) | {"TOKEN_TILES": token_tiles}
@@ -128,7 +128,7 @@ def _coopmat(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -
     else:
         shader, step_groups = "linear_coopmat_shared", choice["step_groups"]
         constants["STEP_GROUPS"] = step_groups
-    return Tiling(
+    return LinearTiling(
         shader,
         constants,
         rows=choice["threads"] // lanes * row_tiles * shape.m,
@@ -141,9 +141,9 @@ def _coopmat(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -
     )
 
 
-def _coopmat_matvec(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -> Tiling:
+def _coopmat_matvec(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -> LinearTiling:
     constants |= _matrix_constants(hardware, choice["row_tiles"]) | _lane_constants(hardware)
-    return Tiling(
+    return LinearTiling(
         "linear_coopmat_matvec",
         constants | {"TOKENS": choice["tokens"]},
         rows=choice["row_tiles"] * hardware.matrix.m,
