@@ -13,6 +13,10 @@ class UnsupportedError(VkattnError):
     """The call is valid, but this device, back end or kernel cannot run it."""
 
 
+class PipelineError(UnsupportedError):
+    """The driver refused to compile a kernel. Nothing of that dispatch has run, and another kernel may work."""
+
+
 class NoDeviceError(VkattnError):
     """There is no Vulkan loader, driver or matching device."""
 

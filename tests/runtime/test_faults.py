@@ -1,15 +1,20 @@
 """Device loss, failed allocations, absurd sizes, long work and Ctrl-C."""
 
+import contextlib
 import signal
 import sys
+import types
 
 import numpy as np
 import pytest
 from workloads import WORKLOADS, assert_all
 
 import vkattn
+from vkattn.core.copy import copy, fill
+from vkattn.errors import PipelineError
+from vkattn.runtime import host_memory
 
-DEVICE_LOST, OUT_OF_DEVICE_MEMORY = -4, -2
+OUT_OF_HOST_MEMORY, OUT_OF_DEVICE_MEMORY, DEVICE_LOST, UNKNOWN = -1, -2, -4, -13
 each_workload = pytest.mark.parametrize("workload", WORKLOADS)
 needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no interval timers")
 
@@ -57,6 +62,54 @@ def test_failure_of_each_allocation_raises_and_leaves_the_device_intact(
                 held.append(call())
         assert_all(call(), 3)
     assert_all(held[-1], 3)
+
+
+def refuse_pipelines(monkeypatch, device):
+    def algorithm(*arguments):
+        raise RuntimeError("vk::Device::createComputePipeline: ErrorUnknown")
+
+    if device.backend == "kompute":
+        monkeypatch.setattr(device.dispatcher.session, "manager", types.SimpleNamespace(algorithm=algorithm))
+    else:
+        inject(monkeypatch, device, UNKNOWN, "vkCreateComputePipelines")
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.once
+@pytest.mark.kompute
+def test_refused_pipeline_raises_at_its_dispatch_and_the_rest_goes_on(make_device, monkeypatch, captured):
+    device = make_device()
+    first, second, third = (vkattn.to_device(np.zeros(8, np.float32), device) for _ in range(3))
+    with device.capture() if captured else contextlib.nullcontext() as graph:
+        fill(first, 1)
+        with monkeypatch.context() as patch, pytest.raises(PipelineError, match="copy"):
+            refuse_pipelines(patch, device)
+            copy(first, second)
+        copy(first, third)
+    if captured:
+        graph.replay()
+    assert [tensor.numpy().sum() for tensor in (first, second, third)] == [8, 0, 8]
+
+
+@pytest.mark.parametrize("function", ["vkCreateShaderModule", "vkCreateComputePipelines"])
+@pytest.mark.parametrize(
+    ("result", "host_bytes", "error"),
+    [
+        (UNKNOWN, 0, PipelineError),
+        (OUT_OF_HOST_MEMORY, 1 << 32, PipelineError),
+        (OUT_OF_HOST_MEMORY, 0, vkattn.OutOfMemoryError),
+        (OUT_OF_DEVICE_MEMORY, 1 << 32, vkattn.OutOfMemoryError),
+        (DEVICE_LOST, 1 << 32, vkattn.DeviceLostError),
+    ],
+)
+@pytest.mark.once
+def test_refusal_is_told_from_other_faults(vulkan_only, make_device, monkeypatch, function, result, host_bytes, error):
+    device = make_device()
+    tensor = vkattn.to_device(np.zeros(8, np.float32), device)
+    inject(monkeypatch, device, result, function)
+    monkeypatch.setattr(host_memory, "available", lambda: host_bytes)
+    with pytest.raises(error):
+        fill(tensor, 1)
 
 
 @pytest.mark.once

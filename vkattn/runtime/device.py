@@ -275,18 +275,20 @@ class Device:
 
     @_serialized
     def dispatch(self, dispatch: Dispatch) -> None:
+        """Run or capture it. After a `PipelineError` nothing has changed, and the capture may go on."""
         observers = self._observers
+        if observers.graph is not None:
+            self.dispatcher.compile(dispatch)
+            observers.graph._dispatches.append(dispatch)
+        else:
+            if self._has_guards:
+                pass_guards_on(dispatch)
+            if observers.profiles:
+                self._time(dispatch)
+            else:
+                self.dispatcher.dispatch(dispatch)
         if observers.listener is not None:
             observers.listener(dispatch)
-        if observers.graph is not None:
-            observers.graph._dispatches.append(dispatch)
-            return
-        if self._has_guards:
-            pass_guards_on(dispatch)
-        if observers.profiles:
-            self._time(dispatch)
-        else:
-            self.dispatcher.dispatch(dispatch)
 
     def _time(self, dispatch: Dispatch) -> None:
         seconds = self.dispatcher.time(dispatch)

@@ -117,8 +117,12 @@ class Dispatcher(ABC):
         """Wait for earlier work, and return [depth, height, width, channels]."""
 
     @abstractmethod
+    def compile(self, dispatch: Dispatch) -> None:
+        """Raise `PipelineError` if the driver refuses the dispatch's kernel. Nothing runs."""
+
+    @abstractmethod
     def dispatch(self, dispatch: Dispatch) -> None:
-        """Queue a dispatch. It may be held back until `flush`."""
+        """Compile a dispatch, and queue it. It may be held back until `flush`."""
 
     @abstractmethod
     def time(self, dispatch: Dispatch) -> Callable[[], float]:

@@ -48,3 +48,12 @@ def require(nbytes: int) -> None:
             f"{nbytes:,} bytes are needed, and the host has {max(room - _RESERVE, 0):,} left; "
             "use smaller inputs or drop tensors"
         )
+
+
+def suffices_to_compile() -> bool:
+    """Whether a compiler has room. Vulkan has no code for a shader that fails, so some drivers blame host memory."""
+    try:
+        require(_RESERVE)
+    except OutOfMemoryError:
+        return False
+    return True

@@ -21,6 +21,7 @@ from vkattn.runtime.dispatcher import (
     Dispatch,
     Dispatcher,
     Image,
+    Kernel,
     Recording,
     Statistics,
     TexelFormat,
@@ -89,6 +90,7 @@ class KomputeDispatcher(Dispatcher):
         self._images = Images(session, self._memory, self._transfers, self.capabilities.limits.image_size_2d)
         self._queue: deque[Dispatch | _Job] = deque()  # empty between calls, unless one was interrupted
         self._recordings: weakref.WeakSet[KomputeRecording] = weakref.WeakSet()
+        self._accepted: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
     def allocate(self, nbytes: int) -> Buffer:
         return self._memory.allocate(nbytes)
@@ -112,6 +114,12 @@ class KomputeDispatcher(Dispatcher):
     def read_image(self, image: Image) -> HostArray:
         self.flush()
         return self._images.read(cast(KomputeImage, image))
+
+    def compile(self, dispatch: Dispatch) -> None:
+        """kp makes a pipeline for each set of tensors, but the first shows whether the driver takes the kernel."""
+        if dispatch.kernel not in self._accepted:
+            self._prepare(dispatch)
+            self._accepted.add(dispatch.kernel)
 
     def dispatch(self, dispatch: Dispatch) -> None:
         self.run((dispatch,))

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from vkattn.dtypes import HostArray
-from vkattn.errors import DeviceLostError, NoDeviceError, OutOfMemoryError, UnsupportedError, VkattnError
+from vkattn.errors import DeviceLostError, NoDeviceError, OutOfMemoryError, PipelineError, UnsupportedError, VkattnError
+from vkattn.runtime import host_memory
 from vkattn.runtime.vulkan.instance import LAYER_SETTINGS, VALIDATION_LAYER
 
 # A tensor, image, algorithm, operation or sequence. `kp` has no type stubs.
@@ -48,6 +49,8 @@ def _translated(doing: str, otherwise: type[VkattnError] = UnsupportedError) -> 
         text = f"Kompute failed while {doing}: {error}"
         if "DeviceLost" in text:
             raise device_lost(text) from None
+        if otherwise is PipelineError and "ErrorOutOfHostMemory" in text and host_memory.suffices_to_compile():
+            raise PipelineError(text) from None
         if isinstance(error, MemoryError) or any(name in text for name in ("ErrorOutOf", "ErrorTooManyObjects")):
             raise OutOfMemoryError(f"{text}; use smaller inputs or drop tensors") from None
         raise otherwise(text) from None
@@ -109,7 +112,7 @@ class Session:
     def algorithm(
         self, name: str, code: bytes, bound: Sequence[KpObject], groups: Sequence[int], constants: bytes, push: bytes
     ) -> KpObject:
-        with _translated(f"making a pipeline of {name}"):
+        with _translated(f"making a pipeline of {name}", PipelineError):
             return self.manager.algorithm(list(bound), code, list(groups), _words(constants), _words(push))
 
     def sequence(

@@ -94,6 +94,9 @@ class VulkanDispatcher(Dispatcher):
         self._staging.read(buffer, 0, out)
         return out
 
+    def compile(self, dispatch: Dispatch) -> None:
+        self._pipelines.get(dispatch.kernel)
+
     def dispatch(self, dispatch: Dispatch) -> None:
         views: list[object] = []
         self._queue.add((CommandBuffer.dispatch, self._arguments(dispatch, views)), dispatch.work)

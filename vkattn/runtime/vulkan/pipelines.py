@@ -4,10 +4,10 @@ import struct
 from collections import OrderedDict
 
 from vkattn.compiler.module import BindingKind, Module
-from vkattn.errors import UnsupportedError
-from vkattn.runtime import disk_cache
+from vkattn.errors import PipelineError, UnsupportedError
+from vkattn.runtime import disk_cache, host_memory
 from vkattn.runtime.dispatcher import Kernel
-from vkattn.runtime.vulkan.api import NULL, CData, check, enumerate_all, ffi, text, vk
+from vkattn.runtime.vulkan.api import NULL, CData, enumerate_all, error_for, ffi, result_name, text, vk
 from vkattn.runtime.vulkan.context import Context, Handle
 
 DESCRIPTOR_TYPES: dict[BindingKind, int] = {
@@ -73,6 +73,20 @@ def _specialization(kernel: Kernel) -> CData:
         entries.append((constant.id, len(data), 4))
         data += struct.pack("=" + _CONSTANT_CODES[constant.type], bool(value) if constant.type == "bool" else value)
     return vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(data), pData=ffi.new("char[]", data))
+
+
+def _check_compiled(result: int, kernel: Kernel) -> None:
+    if result >= 0:
+        return
+    error = error_for(result, f"compiling {kernel.module.name}")
+    if isinstance(error, UnsupportedError) or (
+        result == vk.VK_ERROR_OUT_OF_HOST_MEMORY and host_memory.suffices_to_compile()
+    ):
+        raise PipelineError(
+            f"the driver refused to compile {kernel.module.name} ({result_name(result)}); update it, or use another "
+            "kernel or device"
+        )
+    raise error
 
 
 class Pipelines:
@@ -172,7 +186,9 @@ class Pipelines:
         specialization = _specialization(kernel) if kernel.constants else None
         if self._driver_cache is None and not self._keeps_statistics:
             self._driver_cache = self._load()
-        shader = context.create("ShaderModule", vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code))
+        source, made = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code), ffi.new("VkShaderModule *")
+        _check_compiled(context.calls.vkCreateShaderModule(context.device, ffi.addressof(source), NULL, made), kernel)
+        shader = context.adopt("ShaderModule", made[0])
         try:
             stage = vk.VkPipelineShaderStageCreateInfo(
                 pNext=subgroups,
@@ -191,7 +207,7 @@ class Pipelines:
                 )
             finally:  # compiling is slow, so Ctrl-C often lands here
                 handle = context.adopt("Pipeline", out[0]) if out[0] != NULL else None
-            check(result, f"compiling {kernel.module.name}")
+            _check_compiled(result, kernel)
         finally:
             context.destroy(shader)
         assert handle is not None
