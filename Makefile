@@ -1,5 +1,7 @@
 # Needs only Python 3.10+. See docs/development.md.
 PYTHON ?= python3
+# LANES is another name for CONFIGS.
+CONFIGS ?= $(LANES)
 
 .PHONY: demo test lint shaders
 
@@ -7,7 +9,7 @@ demo:
 	@$(PYTHON) -m tools.harness demo
 
 test:
-	@$(PYTHON) -m tools.harness test --lanes "$(LANES)" --pytest="$$PYTEST_ARGS"
+	@$(PYTHON) -m tools.harness test --configs "$(CONFIGS)" --pytest="$$PYTEST_ARGS"
 
 lint:
 	@$(PYTHON) -m tools.harness lint

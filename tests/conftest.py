@@ -1,7 +1,8 @@
 """Fixtures, markers and the checks that hold for every test.
 
-VKATTN_LANE names the driver that the run is meant for, and selects its tests; unset, every test runs on the default
-device. With VKATTN_VALIDATION=1, any message from the Khronos validation layer fails the test.
+VKATTN_TEST_CONFIG names the configuration (the driver, subgroup size or back end) that the run is meant for, and
+selects its tests; unset, every test runs on the default device. With VKATTN_VALIDATION=1, any message from the Khronos
+validation layer fails the test.
 """
 
 import os
@@ -20,11 +21,11 @@ import vkattn
 from vkattn.core.matrix_order import assume_unknown
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, attention_kernels
 
-LANE = os.environ.get("VKATTN_LANE", "")
+CONFIGURATION = os.environ.get("VKATTN_TEST_CONFIG", "")
 MARKERS = {
-    "once": "does not depend on the driver, or is heavy: of the lanes, only `current` runs it",
-    "kompute": "with `once`: the `kompute` lane runs it too",
-    "subgroups": "the lanes with subgroups of 4 and 16 run it too",
+    "once": "does not depend on the driver, or is heavy: of the configurations, only `current` runs it",
+    "kompute": "with `once`: the `kompute` configuration runs it too",
+    "subgroups": "the configurations with subgroups of 4 and 16 run it too",
     "gpu": "needs a real GPU",
 }
 
@@ -33,7 +34,7 @@ def _lavapipe(device):
     return "llvmpipe" in device.name and device.backend == "vulkan"
 
 
-LANES = {
+CONFIGURATIONS = {
     "debian": _lavapipe,
     "current": lambda device: _lavapipe(device) and "cooperative_matrix" in device.capabilities.features,
     "subgroup4": lambda device: _lavapipe(device) and device.capabilities.subgroup_size == 4,
@@ -49,27 +50,27 @@ settings.load_profile("vkattn")
 
 
 def pytest_configure(config):
-    if LANE and LANE not in LANES:
-        raise pytest.UsageError(f"VKATTN_LANE is {LANE!r}; the lanes are {', '.join(LANES)}")
+    if CONFIGURATION and CONFIGURATION not in CONFIGURATIONS:
+        raise pytest.UsageError(f"VKATTN_TEST_CONFIG is {CONFIGURATION!r}; choose from {', '.join(CONFIGURATIONS)}")
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    if LANE == "kompute":
+    if CONFIGURATION == "kompute":
         os.environ.setdefault("VKATTN_BACKEND", "kompute")
     folder = os.environ["VKATTN_CACHE_DIR"] = tempfile.mkdtemp(prefix="vkattn-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
-def _in_lane(item):
-    if LANE in ("", "current"):
+def _in_configuration(item):
+    if CONFIGURATION in ("", "current"):
         return True
     if item.get_closest_marker("once"):
-        return LANE == "kompute" and bool(item.get_closest_marker("kompute"))
-    return not LANE.startswith("subgroup") or bool(item.get_closest_marker("subgroups"))
+        return CONFIGURATION == "kompute" and bool(item.get_closest_marker("kompute"))
+    return not CONFIGURATION.startswith("subgroup") or bool(item.get_closest_marker("subgroups"))
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not _in_lane(item)])
-    items[:] = filter(_in_lane, items)
+    config.hook.pytest_deselected(items=[item for item in items if not _in_configuration(item)])
+    items[:] = filter(_in_configuration, items)
 
 
 def pytest_runtest_setup(item):
@@ -101,11 +102,11 @@ def _fail_on_validation_messages():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def lane():
-    """The lane's name, once it is certain that the tests run on its driver."""
-    if LANE and not LANES[LANE](device := vkattn.default_device()):
-        pytest.exit(f"lane {LANE} would run on {device}, {device.capabilities.driver}", returncode=1)
-    yield LANE
+def configuration():
+    """The configuration's name, once it is certain that the tests run on its driver."""
+    if CONFIGURATION and not CONFIGURATIONS[CONFIGURATION](device := vkattn.default_device()):
+        pytest.exit(f"configuration {CONFIGURATION} would run on {device}, {device.capabilities.driver}", returncode=1)
+    yield CONFIGURATION
     if (device := vkattn.runtime.device._process.default) is not None:
         device.close()  # the layer reports leaked handles now
     _fail_on_validation_messages()
@@ -143,8 +144,8 @@ def fused(request, device):
     """The name of each fused attention kernel that the device has."""
     if request.param not in attention_kernels(device.capabilities):
         pytest.skip("no cooperative matrices")
-    if LANE == "kompute" and request.param == "portable":
-        pytest.skip("the lane is about the back end, which `decode` uses in the same way")
+    if CONFIGURATION == "kompute" and request.param == "portable":
+        pytest.skip("the configuration is about the back end, which `decode` uses in the same way")
     return request.param
 
 

@@ -1,15 +1,19 @@
-"""How `make test` judges its lanes, and the program that `make demo` runs."""
+"""How `make test` judges its configurations, and the program that `make demo` runs."""
 
+import os
 import re
 import runpy
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tools.harness import jobs, shell, suite
+from tools.harness.__main__ import parse_arguments
+from tools.harness.configurations import CONFIGURATIONS, Configuration
 from tools.harness.jobs import Job
-from tools.harness.lanes import Lane
 
 pytestmark = pytest.mark.once
 
@@ -27,9 +31,9 @@ def fail_to_set_up():
 
 
 @pytest.mark.parametrize(("ci", "verdict"), [("", "SKIPPED"), ("true", "FAILED")])
-def test_a_lane_that_cannot_be_set_up_is_named(monkeypatch, capsys, ci, verdict):
+def test_a_configuration_that_cannot_be_set_up_is_named(monkeypatch, capsys, ci, verdict):
     monkeypatch.setenv("CI", ci)
-    assert suite.report(*suite.lane_jobs([Lane("exotic", fail_to_set_up)], [])) == (not ci)
+    assert suite.report(*suite.pytest_jobs([Configuration("exotic", fail_to_set_up)], [])) == (not ci)
     assert re.search(f"exotic +{verdict} +cannot be set up: no such driver here", capsys.readouterr().out)
 
 
@@ -43,11 +47,29 @@ def test_a_lane_that_cannot_be_set_up_is_named(monkeypatch, capsys, ci, verdict)
     ],
     ids=["passing", "failing", "crashing", "empty"],
 )
-def test_a_lanes_verdict(tmp_path, capsys, tests, last_line):
+def test_a_configurations_verdict(tmp_path, capsys, tests, last_line):
     (tmp_path / "test_toy.py").write_text("import os, pytest\n" + tests)
     job = Job("toy", [sys.executable, "-m", "pytest"], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, is_pytest=True)
     assert suite.report([job]) == (" 0 failed" in last_line)
     assert capsys.readouterr().out.splitlines()[-1] == last_line
+
+
+@pytest.mark.parametrize("variable", ["CONFIGS", "LANES"])
+@pytest.mark.parametrize("names", [["current", "swiftshader"], []])
+def test_make_takes_configurations_under_either_name(variable, names):
+    command = ["make", "--dry-run", "test", f"{variable}={' '.join(names)}"]
+    # An outer `make test` hands its own variables down through the environment.
+    recipe = subprocess.check_output(command, cwd=shell.ROOT, env={"PATH": os.environ["PATH"]}, text=True)
+    chosen = parse_arguments(shlex.split(recipe.partition("tools.harness")[2])).configs
+    assert [each.name for each in chosen] == (names or [each.name for each in CONFIGURATIONS])
+
+
+@pytest.mark.parametrize("flag", ["--configs", "--lanes"])
+def test_the_harness_takes_configurations_under_either_flag(capsys, flag):
+    assert [each.name for each in parse_arguments(["test", flag, "debian"]).configs] == ["debian"]
+    with pytest.raises(SystemExit):
+        parse_arguments(["test", flag, "exotic"])
+    assert "there is no configuration exotic" in capsys.readouterr().err
 
 
 def test_a_failed_check_fails_the_run_and_shows_its_output(capsys):

@@ -43,7 +43,7 @@ class Runner:
     features: Callable = lambda mode: ()
     # The precisions that also run with their sizes baked in, if not all: each case is then a pipeline to compile.
     specialized: tuple = ()
-    # Whether those modes are marked `once`, to keep the other lanes short.
+    # Whether those modes are marked `once`, to keep the other configurations short.
     specialized_once: bool = False
 
     def modes(self):

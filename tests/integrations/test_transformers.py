@@ -25,7 +25,7 @@ MODELS = {
 
 @pytest.fixture(autouse=True, scope="module")
 def _libraries():
-    """Importing them takes seconds, which the lanes that skip these tests are spared."""
+    """Importing them takes seconds, which the configurations that skip these tests are spared."""
     global torch, transformers, DeviceCache
     torch, transformers, DeviceCache = transformers_or_skip()
     with torch.no_grad():

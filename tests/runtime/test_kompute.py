@@ -1,4 +1,4 @@
-"""What is particular to the Kompute back end. The rest of the suite runs through it in the `kompute` lane."""
+"""What is particular to the Kompute back end. The rest of the suite runs through it in the `kompute` configuration."""
 
 import dataclasses
 import gc

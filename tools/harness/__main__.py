@@ -10,17 +10,17 @@ if sys.version_info < (3, 10):  # noqa: UP036 (this runs on whatever Python the 
     sys.exit("vkattn needs Python 3.10 or later; name one with `make PYTHON=python3.12`")
 
 from tools.harness import environments, suite, vulkan_stack
+from tools.harness.configurations import CONFIGURATIONS, Configuration
 from tools.harness.demo import run_demo
-from tools.harness.lanes import LANES, Lane
 from tools.harness.shell import ROOT, SetupError
 
 
-def _lanes(text: str) -> list[Lane]:
-    names, known = text.replace(",", " ").split(), [lane.name for lane in LANES]
+def _configurations(text: str) -> list[Configuration]:
+    names, known = text.replace(",", " ").split(), [each.name for each in CONFIGURATIONS]
     for name in names:
         if name not in known:
-            raise argparse.ArgumentTypeError(f"there is no lane {name}; choose from {', '.join(known)}")
-    return [lane for lane in LANES if lane.name in (names or known)]
+            raise argparse.ArgumentTypeError(f"there is no configuration {name}; choose from {', '.join(known)}")
+    return [each for each in CONFIGURATIONS if each.name in (names or known)]
 
 
 def _compile_shaders() -> bool:
@@ -29,12 +29,16 @@ def _compile_shaders() -> bool:
     return subprocess.call(list(map(str, command)), cwd=ROOT, env=variables) == 0
 
 
-def main() -> bool:
+def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make")
     parser.add_argument("target", choices=["demo", "test", "lint", "shaders"])
-    parser.add_argument("--lanes", type=_lanes, default=LANES)
+    parser.add_argument("--configs", "--lanes", type=_configurations, default=CONFIGURATIONS)
     parser.add_argument("--pytest", default="", help="more arguments for pytest")
-    arguments = parser.parse_args()
+    return parser.parse_args(words)
+
+
+def main() -> bool:
+    arguments = parse_arguments(sys.argv[1:])
     if arguments.target == "demo":
         return run_demo()
     if arguments.target == "shaders":
@@ -42,8 +46,8 @@ def main() -> bool:
     checks = suite.lint_jobs()
     if arguments.target == "lint":
         return suite.report(checks)
-    lanes, unready = suite.lane_jobs(arguments.lanes, shlex.split(arguments.pytest))
-    return suite.report([*lanes[:1], *checks, *lanes[1:]], unready)
+    tests, unready = suite.pytest_jobs(arguments.configs, shlex.split(arguments.pytest))
+    return suite.report([*tests[:1], *checks, *tests[1:]], unready)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The lanes: each is the test suite on one driver, subgroup size or back end."""
+"""The test configurations: each is the test suite on one driver, subgroup size or back end."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,15 +10,15 @@ from tools.harness.vulkan_stack import Variables
 
 
 @dataclass(frozen=True)
-class Lane:
+class Configuration:
     name: str
     driver: Callable[[], Variables]
     variables: Mapping[str, str] = field(default_factory=dict)
     environment: Callable[[], Path] = environments.for_tests
 
     def set_up(self) -> tuple[Path, Variables]:
-        """Its Python, and its variables. tests/conftest.py picks the tests by the lane's name."""
-        variables = {"VKATTN_LANE": self.name, "VKATTN_VALIDATION": "1", **self.variables}
+        """Its Python, and its variables. tests/conftest.py picks the tests by the configuration's name."""
+        variables = {"VKATTN_TEST_CONFIG": self.name, "VKATTN_VALIDATION": "1", **self.variables}
         variables |= self.driver() | vulkan_stack.loader_and_layer()
         return environments.python_in(self.environment()), variables
 
@@ -29,13 +29,13 @@ def _subgroups_of(size: int) -> Variables:
 
 
 # Longest first, so that the cores finish together.
-LANES = (
-    Lane("current", vulkan_stack.current_lavapipe, _subgroups_of(8)),
-    Lane(
+CONFIGURATIONS = (
+    Configuration("current", vulkan_stack.current_lavapipe, _subgroups_of(8)),
+    Configuration(
         "kompute", vulkan_stack.current_lavapipe, {"VKATTN_BACKEND": "kompute", **_subgroups_of(8)}, kompute.environment
     ),
-    Lane("debian", vulkan_stack.system_lavapipe),
-    Lane("swiftshader", vulkan_stack.swiftshader),
-    Lane("subgroup16", vulkan_stack.current_lavapipe, _subgroups_of(16)),
-    Lane("subgroup4", vulkan_stack.current_lavapipe, _subgroups_of(4)),
+    Configuration("debian", vulkan_stack.system_lavapipe),
+    Configuration("swiftshader", vulkan_stack.swiftshader),
+    Configuration("subgroup16", vulkan_stack.current_lavapipe, _subgroups_of(16)),
+    Configuration("subgroup4", vulkan_stack.current_lavapipe, _subgroups_of(4)),
 )

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from tools.harness.shell import ROOT, say
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# The caller's choice of device or driver must not leak into a lane.
+# The caller's choice of device or driver must not leak into a configuration.
 _OWN_PREFIXES = ("VKATTN_", "VK_", "LP_", "PYTHONPATH")
 _FAILURE_LINES = 200
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tools.harness import environments, vulkan_stack
+from tools.harness.configurations import Configuration
 from tools.harness.jobs import CORES, Job, Outcome, run_all, tally
-from tools.harness.lanes import Lane
 from tools.harness.shell import ROOT, SetupError, say
 
 _SECONDS_PER_TEST = 600  # only to end a hang
@@ -23,8 +23,10 @@ def lint_jobs() -> list[Job]:
     return [Job(name, [python, "-m", *command]) for name, command in commands.items()]
 
 
-def lane_jobs(lanes: Sequence[Lane], pytest_arguments: Sequence[str]) -> tuple[list[Job], list[Outcome]]:
-    """The jobs of the lanes that can be set up, and what became of the rest."""
+def pytest_jobs(
+    configurations: Sequence[Configuration], pytest_arguments: Sequence[str]
+) -> tuple[list[Job], list[Outcome]]:
+    """The jobs of the configurations that can be set up, and what became of the rest."""
     jobs, unready = [], []
     # BLAS threads would only fight the drivers' for the cores.
     common = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -32,17 +34,17 @@ def lane_jobs(lanes: Sequence[Lane], pytest_arguments: Sequence[str]) -> tuple[l
         common |= vulkan_stack.prepended("PATH", vulkan_stack.compiler_dir())
     except SetupError as error:
         unready.append(_not_set_up("compiler", error))
-    workers = min(CORES // len(lanes), 8)
+    workers = min(CORES // len(configurations), 8)
     options = ["-q", "-ra", "--durations=10", f"--timeout={_SECONDS_PER_TEST}", "-p", "no:cacheprovider"]
     options += [f"--numprocesses={workers}"] if workers > 1 else []
-    for lane in lanes:
+    for configuration in configurations:
         try:
-            python, variables = lane.set_up()
+            python, variables = configuration.set_up()
         except SetupError as error:
-            unready.append(_not_set_up(lane.name, error))
+            unready.append(_not_set_up(configuration.name, error))
         else:
             command = [str(python), "-m", "pytest", *options, *pytest_arguments]
-            jobs.append(Job(lane.name, command, common | variables, is_pytest=True))
+            jobs.append(Job(configuration.name, command, common | variables, is_pytest=True))
     return jobs, unready
 
 

@@ -31,15 +31,15 @@ from vkattn.ops.attention.plan.routes import has_matrices_for
 
 
 @pytest.mark.subgroups
-def test_random_shapes_and_options(target, lane):
+def test_random_shapes_and_options(target, configuration):
     device, kernel = target
 
-    # Each example compiles a pipeline. Each lane has its own seed, so that together they cover more.
-    @seed(f"{lane} {kernel} {device is vkattn.default_device()}")
-    @settings(max_examples=6 if not is_software(device) else 2 if lane == "debian" else 1)
+    # Each example compiles a pipeline. Each configuration has its own seed, so together they cover more.
+    @seed(f"{configuration} {kernel} {device is vkattn.default_device()}")
+    @settings(max_examples=6 if not is_software(device) else 2 if configuration == "debian" else 1)
     @given(st.data())
     def examples(data):
-        _check_random_call(device, kernel, data, f"{lane} {kernel}".encode())
+        _check_random_call(device, kernel, data, f"{configuration} {kernel}".encode())
 
     examples()
 
@@ -66,9 +66,9 @@ def test_every_option_at_once(target):
 
 @pytest.mark.subgroups
 @pytest.mark.parametrize("causal", [False, True])
-def test_both_sides_of_every_tile_edge(lane, target, causal):
+def test_both_sides_of_every_tile_edge(configuration, target, causal):
     device, kernel = target
-    if lane == "kompute":
+    if configuration == "kompute":
         pytest.skip("kp compiles a pipeline for each grid")
     for queries in (9,) if is_software(device) else (1, 300):  # a GPU has other tiles for few rows than for many
         with device.profile() as profile:

@@ -111,8 +111,8 @@ def halves_of(keys, dim):
     return np.zeros((1, 1, 3, dim), FP16), k, v
 
 
-def test_131_072_keys_stay_under_the_loop_limit(lane, device, fused):
-    if lane == "swiftshader":
+def test_131_072_keys_stay_under_the_loop_limit(configuration, device, fused):
+    if configuration == "swiftshader":
         pytest.skip("has no loop limit, and is slow")
     assert (run(device, fused, *halves_of(131_072, 8))[0] == 0.5).all()
 

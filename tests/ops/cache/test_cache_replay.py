@@ -107,7 +107,7 @@ def test_a_graph_is_refused_once_its_cache_has_grown(device):
 
 
 @pytest.mark.parametrize(("dtype", "capacity"), [("float16", None), ("q8_0", 40)])
-def test_any_order_of_calls(lane, device, dtype, capacity):
+def test_any_order_of_calls(configuration, device, dtype, capacity):
     def per_item(most):
         return st.lists(st.integers(0, most), min_size=3, max_size=3)
 
@@ -156,5 +156,5 @@ def test_any_order_of_calls(lane, device, dtype, capacity):
         def decode(self):
             self.model.check()
 
-    examples = 3 if lane in ("kompute", "swiftshader") else 8 if is_software(device) else 60
+    examples = 3 if configuration in ("kompute", "swiftshader") else 8 if is_software(device) else 60
     run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=25))
