@@ -56,7 +56,7 @@ def test_quantized_cache(device, size):
     cache = vkattn.KVCache(1, 1, 64, dtype="q8_0", device=device)
     cache.append(k, v * FP16.type(size))
     want = cache.attend(q.astype(np.float32), kernel="portable")
-    with on_matrices(device, *resident(device, (q,)), cache._k, *resident(device, (v,))):
+    with on_matrices(device, *resident(device, (q,)), cache._storage.k, *resident(device, (v,))):
         got = cache.attend(q)
     assert_close(got, want)
     assert reference.relative_error(got, reference.attention(q, k, v * FP16.type(size))) < 2e-2

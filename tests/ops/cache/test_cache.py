@@ -8,6 +8,7 @@ from cache_cases import DTYPES, Modelled, as_stored
 import vkattn
 from vkattn import reference
 from vkattn.ops.attention.plan.routes import has_matrices_for
+from vkattn.ops.cache.storage import storage_dtype
 
 
 @pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), "q8_0"])
@@ -16,7 +17,7 @@ def test_prefill_and_decode_in_each_dtype(device, dtype):
     model.append(45)
     with device.profile() as profile:
         model.check(45)
-    matrices = has_matrices_for(device.capabilities, FP16, model.cache._stored)
+    matrices = has_matrices_for(device.capabilities, FP16, storage_dtype(model.cache.dtype))
     assert kernels_in(profile) == {"coopmat" if matrices else "portable"}
     for _ in range(3):
         with device.profile() as profile:

@@ -1,16 +1,22 @@
 """The lengths of a KV cache. The device holds them; the host follows along, so that it seldom has to ask."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from vkattn.core.arrays import upload
+from vkattn.core.arrays import Array, upload
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import INT32, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime.device import Device
+from vkattn.runtime.graph import Graph
 
 
 class CacheLengths:
+    """Each item's length, up to `capacity`. Of the storage that they count they know nothing else."""
+
     def __init__(self, device: Device, batch: int, capacity: int) -> None:
+        self.device = device
         self.with_flag = upload(np.zeros(batch + 1, INT32), device, "lengths")
         self.on_device: Tensor = self.with_flag.narrow(0, 0, batch)
         self.capacity = capacity
@@ -22,16 +28,16 @@ class CacheLengths:
 
     def read(self) -> HostArray:
         if not self._exact:
-            with self.with_flag.device.unobserved():
+            with self.device.unobserved():
                 self.with_flag.buffer.guards = ()  # the lengths are right even after an overflow
                 stored = self.with_flag.numpy()
-            self._follow(stored[:-1], exact=True)
+            self._set(stored[:-1], exact=True)
             self._overflowed = bool(stored[-1])
         return self._bounds + self._added_to_all
 
     def write(self, lengths: HostArray) -> None:
-        self.with_flag.device.upload(self.with_flag.buffer, 0, np.append(lengths, 0), INT32)
-        self._follow(lengths, exact=True)
+        self.device.upload(self.with_flag.buffer, 0, np.append(lengths, 0), INT32)
+        self._set(lengths, exact=True)
         self._overflowed = False
 
     def longest_after(self, counts: int | HostArray) -> int:
@@ -40,14 +46,37 @@ class CacheLengths:
             return self.longest_bound + counts
         return int((self._bounds + counts).max()) + self._added_to_all
 
-    def advance(self, counts: int | HostArray, *, exact: bool) -> None:
-        """Follow an append of `counts` tokens, or of at most that many."""
-        self.longest_bound = self.longest_after(counts)
-        if isinstance(counts, int):
-            self._added_to_all += counts
-        else:
-            self._bounds += counts
-        self._exact = self._exact and exact and self.longest_bound <= self.capacity
+    def needed_for(self, added: int | HostArray, counts: Array | None) -> int:
+        """The longest length once `added` tokens are appended, or the fewer that `counts` on the device say."""
+        if isinstance(counts, Tensor) and self.device.capturing is None:
+            added = counts.numpy().clip(0, added)
+        return int((self.read() + added).max())
+
+    def follow_append(self, write: Callable[[], None], counts: int | HostArray, *, exact: bool) -> None:
+        """Call `write`, which advances the lengths on the device, and do as it does: now, or at each replay."""
+        graph = self.device.capturing
+        try:
+            write()
+            if graph is None:
+                self._advance(counts, exact=exact)
+        except BaseException:
+            self._advance(counts, exact=False)  # an interrupt may come before or after the device has it
+            raise
+        if graph is not None:
+            self.join(graph)
+            graph.before_replay(lambda: self._advance(counts, exact=exact))
+            graph.after_failed_replay(lambda: self._advance(counts, exact=False))
+
+    def join(self, graph: Graph) -> None:
+        """A graph is tied to the memory that the cache has now, and must tell when that ran out."""
+        capacity = self.capacity
+
+        def refuse_if_grown() -> None:
+            if self.capacity != capacity:
+                raise InvalidArgumentError("the KVCache has grown since this graph was captured; capture it again")
+
+        graph.before_replay(refuse_if_grown)
+        graph.guard_results(self.raise_if_overflowed)
 
     def raise_if_overflowed(self) -> None:
         if self.longest_bound > self.capacity:
@@ -58,7 +87,16 @@ class CacheLengths:
                 "ones; truncate or reset the cache, and give it a larger capacity before capturing"
             )
 
-    def _follow(self, lengths: HostArray, *, exact: bool) -> None:
+    def _advance(self, counts: int | HostArray, *, exact: bool) -> None:
+        """Follow an append of `counts` tokens, or of at most that many."""
+        self.longest_bound = self.longest_after(counts)
+        if isinstance(counts, int):
+            self._added_to_all += counts
+        else:
+            self._bounds += counts
+        self._exact = self._exact and exact and self.longest_bound <= self.capacity
+
+    def _set(self, lengths: HostArray, *, exact: bool) -> None:
         self._bounds, self._added_to_all = lengths.astype(np.int64), 0
         self.longest_bound = int(lengths.max())
         self._exact = exact

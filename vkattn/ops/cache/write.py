@@ -1,4 +1,4 @@
-"""Launches the append to a KV cache."""
+"""Writes new tokens into a KV cache's storage. It keeps no state: all that it reads and changes is an argument."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,10 @@ from vkattn.compiler.module import Scalar
 from vkattn.core.copy import dense
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import FORMATS, Q8_0, DType
-from vkattn.integers import ceil_div, halves, round_up
+from vkattn.dtypes import FORMATS, Q8_0
+from vkattn.integers import ceil_div, halves
 
 _UNITS_EACH = 4  # that an invocation takes before another workgroup is worth it
-
-
-def row_size(head_dim: int, dtype: DType) -> int:
-    """The elements of one cached row, padded for wide reads. A q8_0 row is bytes: its codes, then fp32 scales."""
-    return round_up(ceil_div(head_dim, 32) * (32 + 4) if dtype == Q8_0 else head_dim, 8)
 
 
 class _Part(NamedTuple):

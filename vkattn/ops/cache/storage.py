@@ -1,0 +1,86 @@
+"""The memory of a KV cache. It has slots, and knows nothing of how many are in use."""
+
+from typing import Any
+
+import numpy as np
+
+from vkattn.core.copy import copy
+from vkattn.core.tensor import Tensor, dense_strides
+from vkattn.dtypes import DEVICE_FLOATS, Q8_0, UINT32, DType, HostArray
+from vkattn.errors import InvalidArgumentError, UnsupportedError
+from vkattn.integers import ceil_div, round_up
+from vkattn.ops.attention.arguments import MOST_TOKENS
+from vkattn.runtime.device import Device
+
+
+def storage_dtype(dtype: Any) -> DType:
+    try:
+        name = str(dtype).removeprefix("torch.") if not isinstance(dtype, type) else np.dtype(dtype).name
+    except TypeError:
+        name = ""
+    for stored in (*DEVICE_FLOATS, Q8_0):
+        if name.lower() == ("q8_0" if stored == Q8_0 else stored.name):
+            return stored
+    raise InvalidArgumentError(f'dtype is {dtype!r}; use "float32", "float16", "bfloat16" or "q8_0"')
+
+
+def row_size(head_dim: int, dtype: DType) -> int:
+    """The elements of one cached row, padded for wide reads. A q8_0 row is bytes: its codes, then fp32 scales."""
+    return round_up(ceil_div(head_dim, 32) * (32 + 4) if dtype == Q8_0 else head_dim, 8)
+
+
+def first_slots(rows: Tensor, slots: int, head_dim: int) -> Tensor:
+    """The first `slots` of stored keys or values as attention takes them: without padding, or as whole q8_0 rows."""
+    rows = rows.narrow(2, 0, slots)
+    return rows if rows.dtype == Q8_0 else rows.narrow(3, 0, head_dim)
+
+
+class CacheStorage:
+    """`k` and `v` are [items, kv_heads, slots, `row_size`]."""
+
+    def __init__(
+        self, device: Device, items: int, kv_heads: int, slots: int, head_dim: int, value_dim: int, dtype: DType
+    ) -> None:
+        self.k, self.v = (
+            _allocate(device, items, kv_heads, slots, row_size(size, dtype), dtype) for size in (head_dim, value_dim)
+        )
+
+    def grow(self, slots: int, used: int) -> None:
+        """Move to new memory of `slots` slots, with the first `used` of each item."""
+        old = (self.k, self.v)
+        grown = [_allocate(rows.device, rows.shape[0], rows.shape[1], slots, rows.shape[3], rows.dtype) for rows in old]
+        for source, target in zip(old, grown, strict=True):
+            copy(_words(source).narrow(2, 0, used), _words(target).narrow(2, 0, used))
+        self.k, self.v = grown
+
+    def reorder(self, order: HostArray, used: HostArray) -> None:
+        """Make item i a copy of item `order[i]`, in place. `used` is each item's number of slots in use."""
+        moves = [(target, int(source)) for target, source in enumerate(order) if target != source]
+        overwritten = {target for target, _ in moves} & {source for _, source in moves}
+
+        def part(rows: Tensor, item: int, like: int) -> Tensor:
+            return _words(rows).narrow(0, item, 1).narrow(2, 0, int(used[like]))
+
+        # Every allocation comes before the first write, so that running out of memory changes nothing.
+        both = (self.k, self.v)
+        saved = [{item: _copy_of(part(rows, item, item)) for item in overwritten} for rows in both]
+        for rows, kept in zip(both, saved, strict=True):
+            for target, source in moves:
+                copy(kept.get(source) or part(rows, source, source), part(rows, target, source))
+
+
+def _allocate(device: Device, items: int, kv_heads: int, slots: int, row: int, dtype: DType) -> Tensor:
+    if slots > MOST_TOKENS:
+        raise UnsupportedError(f"a capacity of {slots:,} tokens is needed; the most is {MOST_TOKENS:,}")
+    return Tensor.empty(device, (items, kv_heads, slots, row), dtype)
+
+
+def _words(rows: Tensor) -> Tensor:
+    shape = (*rows.shape[:3], rows.shape[3] * rows.dtype.itemsize // 4)
+    return Tensor(rows.device, rows.buffer, UINT32, shape, dense_strides(shape), 0)
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    result = Tensor.empty(tensor.device, tensor.shape, tensor.dtype)
+    copy(tensor, result)
+    return result
