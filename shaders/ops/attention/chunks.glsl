@@ -78,7 +78,7 @@ struct Slot {
 // A key past the end reads the last one instead, and is hidden by its score, so that slots which hold garbage are
 // never read. A page outside the pool is clamped into it.
 Slot slot_of(int key_index) {
-    if (HAS_LEFT_BOUND) key_index = max(key_index, keys_in_reach(row_at(first_row)).x);
+    if (HAS_LEFT_BOUND) key_index = max(key_index, visible_keys(row_at(first_row)).x);
     key_index = min(key_index, keys_end - 1);
     if (PAGE_SIZE == 0) return Slot(item, uint(key_index), true);
     uint page = uint(clamp(page_of(key_index), 0, extras.pages - 1));

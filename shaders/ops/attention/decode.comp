@@ -1,124 +1,126 @@
-// Fused attention for a few rows, at the speed of reading K and V, with no optional feature. LANES invocations share
-// a key, each with every LANES-th chunk of it, so that reads are wide and contiguous; every row uses each read.
-// Q and the weighted values stay in registers, and only partial products and weights pass through shared memory.
+// Fused attention for a few rows, at the speed of reading K and V, with no optional feature. A key group of
+// THREADS_PER_KEY invocations takes a key's chunks in turn, so that reads are wide and contiguous, and every row uses
+// each read. Q and the accumulators stay in registers; only partial dot products and P pass through shared memory.
+// The accumulators are rescaled only when a score passes row_max by RESCALE_THRESHOLD. The grid is problem.glsl's.
 #version 450
 #include "problem.glsl"
 #include "masking.glsl"
 #include "chunks.glsl"
 
-layout(constant_id = 27) const uint LANES = 16;  // a multiple of 4
+layout(constant_id = 27) const uint THREADS_PER_KEY = 16;  // a multiple of 4
 
-const uint TEAMS = THREADS / LANES;
-const uint TEAM_KEYS = TILE_KEYS / TEAMS;
-const uint OWN_KEY_CHUNKS = CEIL_DIV(KEY_CHUNKS, LANES);
-const uint OWN_VALUE_CHUNKS = SLICE_COLUMNS / 8 / LANES;
+const uint KEY_GROUPS = THREADS / THREADS_PER_KEY;
+const uint THREAD_KEYS = TILE_KEYS / KEY_GROUPS;
+const uint THREAD_KEY_CHUNKS = CEIL_DIV(KEY_CHUNKS, THREADS_PER_KEY);
+const uint THREAD_VALUE_CHUNKS = SLICE_COLUMNS / 8 / THREADS_PER_KEY;
 const uint SCORES = TILE_KEYS * BLOCK_ROWS;  // score s is key s / BLOCK_ROWS of row s % BLOCK_ROWS
-const uint OWN_SCORES = CEIL_DIV(SCORES, THREADS);
-const float LARGEST_GAP = 8;  // how far a score may pass its row's top before the tops are raised
+const uint THREAD_SCORES = CEIL_DIV(SCORES, THREADS);
+const float RESCALE_THRESHOLD = 8;
 
-const uint PRODUCT_PITCH = LANES + 4;
-const uint PRODUCT_FLOATS = SCORES * PRODUCT_PITCH;
-const uint RESULT_FLOATS = TEAMS * SLICE_COLUMNS;
-// Each lane's part of each product; at the end, each team's part of one row's result.
-shared float parts[LARGER(PRODUCT_FLOATS, RESULT_FLOATS)];
-shared float weights[SCORES];
+const uint PRODUCT_STRIDE = THREADS_PER_KEY + 4;
+const uint PRODUCT_FLOATS = SCORES * PRODUCT_STRIDE;
+const uint RESULT_FLOATS = KEY_GROUPS * SLICE_COLUMNS;
+// Each invocation's part of each dot product; at the end, each key group's part of one row's result.
+shared float partial_sums[MAX_OF(PRODUCT_FLOATS, RESULT_FLOATS)];
+shared float probs[SCORES];
 shared float scores[SCORES];
-shared float row_values[BLOCK_ROWS * 2];  // the shrinking factors; at the end, the tops and sums
-shared int outgrown_tile;
+shared float row_factors[BLOCK_ROWS * 2];  // each row's rescale; at the end, its normalizing factor
+shared int rescale_tile;  // the last tile with a score past the threshold
 
-vec4 queries[BLOCK_ROWS * OWN_KEY_CHUNKS * 2], weighted[BLOCK_ROWS * OWN_VALUE_CHUNKS * 2];
-Chunk keys[TEAM_KEYS * OWN_KEY_CHUNKS], values[TEAM_KEYS * OWN_VALUE_CHUNKS];
-Slot slots[TEAM_KEYS];
-float top, sum;  // of the one row whose scores this invocation weighs
+vec4 queries[BLOCK_ROWS * THREAD_KEY_CHUNKS * 2], acc[BLOCK_ROWS * THREAD_VALUE_CHUNKS * 2];
+Chunk keys[THREAD_KEYS * THREAD_KEY_CHUNKS], values[THREAD_KEYS * THREAD_VALUE_CHUNKS];
+Slot slots[THREAD_KEYS];
+float row_max, row_sum;  // of the one row whose softmax this invocation takes part in
 
-uint lane() { return gl_LocalInvocationID.x % LANES; }
-uint team_key(uint u) { return u * TEAMS + gl_LocalInvocationID.x / LANES; }
-uint own_score(uint i) { return i * THREADS + gl_LocalInvocationID.x; }
-bool has_key_chunk(uint c) { return (c + 1) * LANES <= KEY_CHUNKS || c * LANES + lane() < KEY_CHUNKS; }
-#define EACH_OWN_SCORE(i) REPEAT(i, OWN_SCORES) if (SCORES % THREADS == 0 || own_score(i) < SCORES)
+uint key_thread() { return gl_LocalInvocationID.x % THREADS_PER_KEY; }
+uint thread_chunk(uint c) { return c * THREADS_PER_KEY + key_thread(); }
+uint thread_key(uint u) { return u * KEY_GROUPS + gl_LocalInvocationID.x / THREADS_PER_KEY; }
+uint thread_index(uint i) { return i * THREADS + gl_LocalInvocationID.x; }
+bool has_key_chunk(uint c) { return (c + 1) * THREADS_PER_KEY <= KEY_CHUNKS || thread_chunk(c) < KEY_CHUNKS; }
+#define EACH_THREAD_SCORE(i) REPEAT(i, THREAD_SCORES) if (SCORES % THREADS == 0 || thread_index(i) < SCORES)
 
-void find_slots(int tile) { REPEAT(u, TEAM_KEYS) slots[u] = slot_of(tile + int(team_key(u))); }
+void find_slots(int tile) { REPEAT(u, THREAD_KEYS) slots[u] = slot_of(tile + int(thread_key(u))); }
 
 void fetch_keys() {
-    REPEAT(u, TEAM_KEYS) REPEAT(c, OWN_KEY_CHUNKS) {
-        keys[u * OWN_KEY_CHUNKS + c] = has_key_chunk(c) ? key_chunk(key_start(slots[u]), c * LANES + lane()) : ZEROS;
+    REPEAT(u, THREAD_KEYS) REPEAT(c, THREAD_KEY_CHUNKS) {
+        keys[u * THREAD_KEY_CHUNKS + c] = has_key_chunk(c) ? key_chunk(key_start(slots[u]), thread_chunk(c)) : ZEROS;
     }
 }
 
 void fetch_values() {
-    REPEAT(u, TEAM_KEYS) REPEAT(c, OWN_VALUE_CHUNKS) {
-        uint index = value_index(c * LANES + lane());
-        values[u * OWN_VALUE_CHUNKS + c] = slots[u].bound ? value_chunk(value_start(slots[u]), index) : ZEROS;
+    REPEAT(u, THREAD_KEYS) REPEAT(c, THREAD_VALUE_CHUNKS) {
+        uint index = value_index(thread_chunk(c));
+        values[u * THREAD_VALUE_CHUNKS + c] = slots[u].bound ? value_chunk(value_start(slots[u]), index) : ZEROS;
     }
 }
 
 void load_queries() {
-    REPEAT(r, BLOCK_ROWS) REPEAT(c, OWN_KEY_CHUNKS) {
-        Chunk chunk = has_key_chunk(c) ? query_chunk(row_at(first_row + r), c * LANES + lane()) : ZEROS;
-        REPEAT(upper, 2) queries[(r * OWN_KEY_CHUNKS + c) * 2 + upper] = quad_in(QUERY_FORMAT, chunk, upper);
+    REPEAT(r, BLOCK_ROWS) REPEAT(c, THREAD_KEY_CHUNKS) {
+        Chunk chunk = has_key_chunk(c) ? query_chunk(row_at(first_row + r), thread_chunk(c)) : ZEROS;
+        REPEAT(upper, 2) queries[(r * THREAD_KEY_CHUNKS + c) * 2 + upper] = quad_in(QUERY_FORMAT, chunk, upper);
     }
 }
 
 void multiply_keys() {
-    REPEAT(u, TEAM_KEYS) {
-        float products[BLOCK_ROWS];
-        REPEAT(c, OWN_KEY_CHUNKS) {
-            Chunk chunk = keys[u * OWN_KEY_CHUNKS + c];
+    REPEAT(u, THREAD_KEYS) {
+        float qk[BLOCK_ROWS];
+        REPEAT(c, THREAD_KEY_CHUNKS) {
+            Chunk chunk = keys[u * THREAD_KEY_CHUNKS + c];
             vec4 low = unscaled_quad(KV_FORMAT, chunk, 0), high = unscaled_quad(KV_FORMAT, chunk, 1);
             REPEAT(r, BLOCK_ROWS) {
-                uint at = (r * OWN_KEY_CHUNKS + c) * 2;
+                uint at = (r * THREAD_KEY_CHUNKS + c) * 2;
                 float product = dot(queries[at], low);
                 REPEAT(d, 4) product = fma(queries[at + 1][d], high[d], product);
                 product *= scale_in(KV_FORMAT, chunk);
-                products[r] = c == 0 ? product : products[r] + product;
+                qk[r] = c == 0 ? product : qk[r] + product;
             }
         }
-        REPEAT(r, BLOCK_ROWS) parts[(team_key(u) * BLOCK_ROWS + r) * PRODUCT_PITCH + lane()] = products[r];
+        REPEAT(r, BLOCK_ROWS) partial_sums[(thread_key(u) * BLOCK_ROWS + r) * PRODUCT_STRIDE + key_thread()] = qk[r];
     }
 }
 
-void raise_tops() {
+void update_row_max() {
     uint row = gl_LocalInvocationID.x % BLOCK_ROWS;
-    float new_top = top;
-    REPEAT(j, TILE_KEYS) new_top = max(new_top, scores[j * BLOCK_ROWS + row]);
-    float shrink = weight_of(top, new_top);
-    top = new_top;
-    sum *= shrink;
-    if (gl_LocalInvocationID.x < BLOCK_ROWS) row_values[row] = shrink;
-    EACH_OWN_SCORE(i) weights[own_score(i)] = weight_of(scores[own_score(i)], top);
+    float new_max = row_max;
+    REPEAT(j, TILE_KEYS) new_max = max(new_max, scores[j * BLOCK_ROWS + row]);
+    float rescale = prob_of(row_max, new_max);
+    row_max = new_max;
+    row_sum *= rescale;
+    if (gl_LocalInvocationID.x < BLOCK_ROWS) row_factors[row] = rescale;
+    EACH_THREAD_SCORE(i) probs[thread_index(i)] = prob_of(scores[thread_index(i)], row_max);
     barrier();
-    REPEAT(r, BLOCK_ROWS) REPEAT(i, OWN_VALUE_CHUNKS * 2) weighted[r * OWN_VALUE_CHUNKS * 2 + i] *= row_values[r];
+    REPEAT(r, BLOCK_ROWS) REPEAT(i, THREAD_VALUE_CHUNKS * 2) acc[r * THREAD_VALUE_CHUNKS * 2 + i] *= row_factors[r];
 }
 
-void weigh(RowRules rules, int tile) {
+void softmax(RowTerms terms, int tile) {
     barrier();
-    EACH_OWN_SCORE(i) {
+    EACH_THREAD_SCORE(i) {
         vec4 product = vec4(0);
-        REPEAT(quad, LANES / 4) {
-            uint at = own_score(i) * PRODUCT_PITCH + quad * 4;
-            vec4 four = vec4(parts[at], parts[at + 1], parts[at + 2], parts[at + 3]);
+        REPEAT(quad, THREADS_PER_KEY / 4) {
+            uint at = thread_index(i) * PRODUCT_STRIDE + quad * 4;
+            vec4 four = vec4(partial_sums[at], partial_sums[at + 1], partial_sums[at + 2], partial_sums[at + 3]);
             product = quad == 0 ? four : product + four;
         }
         product.xy += product.zw;
-        float score = score_of(product.x + product.y, rules, tile + int(own_score(i) / BLOCK_ROWS));
-        scores[own_score(i)] = score;
-        weights[own_score(i)] = weight_of(score, top);
-        if (score - top > LARGEST_GAP) atomicMax(outgrown_tile, tile);
+        float score = score_of(product.x + product.y, terms, tile + int(thread_index(i) / BLOCK_ROWS));
+        scores[thread_index(i)] = score;
+        probs[thread_index(i)] = prob_of(score, row_max);
+        if (score - row_max > RESCALE_THRESHOLD) atomicMax(rescale_tile, tile);
     }
     barrier();
-    if (outgrown_tile == tile) raise_tops();
-    EACH_OWN_SCORE(i) sum += weights[own_score(i)];
+    if (rescale_tile == tile) update_row_max();
+    EACH_THREAD_SCORE(i) row_sum += probs[thread_index(i)];
 }
 
 void multiply_values() {
-    REPEAT(u, TEAM_KEYS) REPEAT(c, OWN_VALUE_CHUNKS) {
-        Chunk chunk = values[u * OWN_VALUE_CHUNKS + c];
+    REPEAT(u, THREAD_KEYS) REPEAT(c, THREAD_VALUE_CHUNKS) {
+        Chunk chunk = values[u * THREAD_VALUE_CHUNKS + c];
         vec4 low = unscaled_quad(KV_FORMAT, chunk, 0), high = unscaled_quad(KV_FORMAT, chunk, 1);
         REPEAT(r, BLOCK_ROWS) {
-            vec4 weight = vec4(weights[team_key(u) * BLOCK_ROWS + r] * scale_in(KV_FORMAT, chunk));
-            uint at = (r * OWN_VALUE_CHUNKS + c) * 2;
-            weighted[at] = fma(weight, low, weighted[at]);
-            weighted[at + 1] = fma(weight, high, weighted[at + 1]);
+            vec4 prob = vec4(probs[thread_key(u) * BLOCK_ROWS + r] * scale_in(KV_FORMAT, chunk));
+            uint at = (r * THREAD_VALUE_CHUNKS + c) * 2;
+            acc[at] = fma(prob, low, acc[at]);
+            acc[at + 1] = fma(prob, high, acc[at + 1]);
         }
     }
 }
@@ -126,31 +128,32 @@ void multiply_values() {
 void store_rows() {
     const uint summers = SCORES < THREADS ? SCORES : THREADS;
     barrier();
-    if (gl_LocalInvocationID.x < summers) scores[gl_LocalInvocationID.x] = sum;
+    if (gl_LocalInvocationID.x < summers) scores[gl_LocalInvocationID.x] = row_sum;
     barrier();
     if (gl_LocalInvocationID.x < BLOCK_ROWS) {
         float total = 0;
         REPEAT(i, summers / BLOCK_ROWS) total += scores[i * BLOCK_ROWS + gl_LocalInvocationID.x];
         Row row = row_at(first_row + gl_LocalInvocationID.x);
         bool writer = first_column == 0 && first_row + gl_LocalInvocationID.x < p.rows;
-        row_values[gl_LocalInvocationID.x] = finish_row(row, result_start(row, split), top, total, writer);
+        row_factors[gl_LocalInvocationID.x] = finish_row(row, result_start(row, split), row_max, total, writer);
     }
     if (PARTIAL && keys_begin >= keys_end) return;  // the merge skips a part whose sum is 0
     REPEAT(r, BLOCK_ROWS) {
-        REPEAT(c, OWN_VALUE_CHUNKS) REPEAT(e, 8) {
-            parts[gl_LocalInvocationID.x / LANES * SLICE_COLUMNS + (c * LANES + lane()) * 8 + e] =
-                weighted[(r * OWN_VALUE_CHUNKS + c) * 2 + e / 4][e % 4];
+        REPEAT(c, THREAD_VALUE_CHUNKS) REPEAT(e, 8) {
+            partial_sums[gl_LocalInvocationID.x / THREADS_PER_KEY * SLICE_COLUMNS + thread_chunk(c) * 8 + e] =
+                acc[(r * THREAD_VALUE_CHUNKS + c) * 2 + e / 4][e % 4];
         }
         barrier();
-        REPEAT(i, CEIL_DIV(SLICE_COLUMNS / 2, THREADS)) if (own_score(i) < SLICE_COLUMNS / 2) {
-            uint column = own_score(i) * 2;
+        REPEAT(i, CEIL_DIV(SLICE_COLUMNS / 2, THREADS)) if (thread_index(i) < SLICE_COLUMNS / 2) {
+            uint column = thread_index(i) * 2;
             vec2 pair = vec2(0);
-            REPEAT(team, TEAMS) {
-                pair += vec2(parts[team * SLICE_COLUMNS + column], parts[team * SLICE_COLUMNS + column + 1]);
+            REPEAT(key_group, KEY_GROUPS) {
+                uint at = key_group * SLICE_COLUMNS + column;
+                pair += vec2(partial_sums[at], partial_sums[at + 1]);
             }
             if (first_row + r < p.rows) {
                 uint start = result_start(row_at(first_row + r), split);
-                store_pair(start, first_column + column, finished(pair, row_values[r]));
+                store_pair(start, first_column + column, normalized(pair, row_factors[r]));
             }
         }
         barrier();
@@ -158,11 +161,11 @@ void store_rows() {
 }
 
 void main() {
-    find_share();
-    if (gl_LocalInvocationID.x == 0) outgrown_tile = -1;
-    REPEAT(i, BLOCK_ROWS * OWN_VALUE_CHUNKS * 2) weighted[i] = vec4(0);
-    top = LOWEST;
-    sum = 0;
+    find_work();
+    if (gl_LocalInvocationID.x == 0) rescale_tile = -1;
+    REPEAT(i, BLOCK_ROWS * THREAD_VALUE_CHUNKS * 2) acc[i] = vec4(0);
+    row_max = LOWEST;
+    row_sum = 0;
     if (keys_begin < keys_end) {
         find_slots(keys_begin);
         fetch_keys();
@@ -170,14 +173,14 @@ void main() {
         load_queries();
         multiply_keys();
     }
-    RowRules rules = rules_of(row_at(first_row + gl_LocalInvocationID.x % BLOCK_ROWS));
+    RowTerms terms = terms_of(row_at(first_row + gl_LocalInvocationID.x % BLOCK_ROWS));
     [[dont_unroll]] for (int tile = keys_begin; tile < keys_end; tile += int(TILE_KEYS)) {
         find_slots(tile + int(TILE_KEYS));
         fetch_keys();
-        weigh(rules, tile);
+        softmax(terms, tile);
         multiply_values();
         fetch_values();
-        multiply_keys();  // the next tile's: here it needs fewer registers than at the top
+        multiply_keys();  // the next tile's: here it needs fewer registers than at the loop's start
     }
     store_rows();
 }

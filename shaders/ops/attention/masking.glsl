@@ -2,14 +2,14 @@
 
 const bool HAS_MASK = MASK_FORMAT != FORMAT_NONE;
 const bool HAS_BIAS = BIAS_FORMAT != FORMAT_NONE;
-// Without these, a score within reach is just the scaled product.
-bool scores_are_adjusted() {
+// Without these, the score of a visible key is just the scaled product.
+bool scores_are_modified() {
     return HAS_SOFTCAP || HAS_ALIBI || HAS_BIAS || PART_OF_POOL || (HAS_MASK && !MASK_IS_PER_KEY);
 }
 
 // What a row's scores have in common.
-struct RowRules {
-    ivec2 reach;
+struct RowTerms {
+    ivec2 visible;
     int position;
     float slope;
     uint mask_start, bias_start;
@@ -17,8 +17,8 @@ struct RowRules {
 
 uint start_in(uvec4 strides, Row row) { return row.item * strides.x + row.head * strides.y + row.query * strides.z; }
 
-RowRules rules_of(Row row) {
-    return RowRules(keys_in_reach(row), position_of(row), HAS_ALIBI ? alibi_slopes[p.first_head + row.head] : 0,
+RowTerms terms_of(Row row) {
+    return RowTerms(visible_keys(row), position_of(row), HAS_ALIBI ? alibi_slopes[p.first_head + row.head] : 0,
                     HAS_MASK ? p.mask_offset + start_in(extras.mask_strides, row) : 0,
                     HAS_BIAS ? p.bias_offset + start_in(extras.bias_strides, row) : 0);
 }
@@ -30,36 +30,36 @@ float mask_term(uint start, int key_index) {
     return LOAD_ELEMENT(mask, MASK_FORMAT, index);
 }
 
-// Not to be fused with the subtraction of the top: for huge scores the rounding error alone would overflow exp.
+// Not to be fused with the subtraction of row_max: for huge scores the rounding error alone would overflow exp.
 float scaled(float product) {
     precise float score = product * p.scale;
     return score;
 }
 
-float score_of(float product, RowRules rules, int key_index) {
+float score_of(float product, RowTerms terms, int key_index) {
     float score = scaled(product);
-    bool hidden = key_index >= rules.reach.y || (HAS_LEFT_BOUND && key_index < rules.reach.x);
+    bool hidden = key_index >= terms.visible.y || (HAS_LEFT_BOUND && key_index < terms.visible.x);
     if (HAS_SOFTCAP) {
-        precise float capped = p.softcap * careful_tanh(score * (1 / p.softcap));
+        precise float capped = p.softcap * stable_tanh(score * (1 / p.softcap));
         score = capped;
     }
     if (HAS_BIAS) {
-        uint index = rules.bias_start + uint(min(key_index, key_count - 1)) * extras.bias_strides.w;
+        uint index = terms.bias_start + uint(min(key_index, key_count - 1)) * extras.bias_strides.w;
         float term = LOAD_ELEMENT(bias, BIAS_FORMAT, index);
         hidden = hidden || term < LOWEST;
         score += term;
     }
     if (HAS_MASK) {
-        float term = mask_term(rules.mask_start, key_index);
+        float term = mask_term(terms.mask_start, key_index);
         hidden = hidden || term < LOWEST;
         if (MASK_FORMAT != FORMAT_BOOL) score += term;
     }
-    if (HAS_ALIBI) score -= rules.slope * float(abs(rules.position - key_index));
+    if (HAS_ALIBI) score -= terms.slope * float(abs(terms.position - key_index));
     if (PART_OF_POOL) hidden = hidden || !is_bound(min(key_index, key_count - 1));
     return hidden ? HIDDEN : score;
 }
 
-// Whether all the tile's keys are within reach of the rows `first` to `last`.
-bool tile_is_inside(uint first, uint last, int tile) {
-    return tile + int(TILE_KEYS) <= keys_in_reach(row_at(first)).y && tile >= keys_in_reach(row_at(last)).x;
+// Whether all the tile's keys are visible to the rows `first` to `last`.
+bool tile_is_visible(uint first, uint last, int tile) {
+    return tile + int(TILE_KEYS) <= visible_keys(row_at(first)).y && tile >= visible_keys(row_at(last)).x;
 }

@@ -1,4 +1,4 @@
-// What the kernels on the matrix units have in common: the problem, and the shape of a product.
+// What the kernels on the matrix units have in common: the problem, and the shape of one product, [M,K] × [K,N].
 #extension GL_KHR_shader_subgroup_vote : require
 #include "matrix.glsl"
 #include "problem.glsl"
@@ -9,9 +9,9 @@ layout(constant_id = 27) const uint M = 16;
 layout(constant_id = 28) const uint N = 16;
 layout(constant_id = 29) const uint K = 16;
 
-#include "matrix_lanes.glsl"
+#include "matrix_fragments.glsl"
 
-// A chunk of K or V as eight operands.
+// A chunk of K or V converted to the operand type, fp16 or bf16.
 uvec4 operands_in(Chunk chunk) {
     if (KV_FORMAT == OPERAND_FORMAT) return chunk.low;
     vec4 low = quad_in(KV_FORMAT, chunk, 0), high = quad_in(KV_FORMAT, chunk, 1);

@@ -1,86 +1,92 @@
-// The online softmax on a subgroup's matrices, from `products` to `weights`.
+// The online softmax on a subgroup's matrices, from `qk`, the products Q·Kᵀ, to `probs`, the A operand of P·V.
 // The including shader declares ROW_TILES, SCORE_TILES, COLUMN_TILES and block_row.
 
-const uint WEIGHT_TILES = SCORE_TILES / PARTS;
-const float WEIGHT_CAP = 16384;  // within fp16
+const uint PROB_TILES = SCORE_TILES / TILES_PER_OPERAND;
+const float PROB_CAP = 16384;  // the largest P on the fast path, within fp16
 
-MatSum products[ROW_TILES * SCORE_TILES];
-MatA weights[ROW_TILES * WEIGHT_TILES];
-MatSum weighted[ROW_TILES * COLUMN_TILES];
-float top[ROW_TILES * LANE_ROWS], sum[ROW_TILES * LANE_ROWS];  // a lane sums its own columns until the end
+MatSum qk[ROW_TILES * SCORE_TILES];
+MatA probs[ROW_TILES * PROB_TILES];
+MatSum acc[ROW_TILES * COLUMN_TILES];
+float row_max[ROW_TILES * LANE_ROWS], row_sum[ROW_TILES * LANE_ROWS];  // a lane sums its own columns until the end
 float tile_sum[ROW_TILES * LANE_ROWS];
 
-// A block may have fewer rows than a matrix: then only a lane's first rows and elements are used.
-const uint ONE_USED_IN = CEIL_DIV(M, BLOCK_ROWS);
-const uint USED_ROWS = LANE_ROWS / ONE_USED_IN;
-const uint USED_ELEMENTS = ELEMENTS / ONE_USED_IN;
+// A block may have fewer rows than a matrix: then only the first rows and elements of a fragment are used.
+const uint M_PER_BLOCK_ROWS = CEIL_DIV(M, BLOCK_ROWS);
+const uint USED_ROWS = LANE_ROWS / M_PER_BLOCK_ROWS;
+const uint USED_ELEMENTS = ELEMENTS / M_PER_BLOCK_ROWS;
 
 void begin_softmax() {
-    REPEAT(i, ROW_TILES * COLUMN_TILES) weighted[i] = MatSum(0);
+    REPEAT(i, ROW_TILES * COLUMN_TILES) acc[i] = MatSum(0);
     REPEAT(row, ROW_TILES * LANE_ROWS) {
-        top[row] = LOWEST;
-        sum[row] = 0;
+        row_max[row] = LOWEST;
+        row_sum[row] = 0;
     }
 }
 
-// Weighs a tile that hides nothing against the tops as they stand, with no search for maxima and so with nothing
-// between the two products to wait for. Weights are capped; the sums are not, and tell afterwards if any was.
-void weigh_quickly() {
+// The fast path, for a tile with no masking: P against row_max as it stands. It needs no reduction across lanes and
+// no rescaling, so P·V can follow Q·Kᵀ at once. P is clamped to PROB_CAP, but tile_sum is not, and so shows
+// afterwards whether any was clamped.
+void softmax_fast_path() {
     REPEAT(c, SCORE_TILES) REPEAT(r, ROW_TILES) {
-        open_sums(products[r * SCORE_TILES + c]);
+        begin_reading(qk[r * SCORE_TILES + c]);
         float uncapped[ELEMENTS];
         REPEAT(e, ELEMENTS) {
             uint row = r * LANE_ROWS + lane_row_of(e);
-            uncapped[e] = exp2(fma(sum_at(products[r * SCORE_TILES + c], e), p.scale * LOG2_E, top[row] * -LOG2_E));
-            tile_sum[row] = c == 0 && element_place(e) % N == 0 ? uncapped[e] : tile_sum[row] + uncapped[e];
+            uncapped[e] = exp2(fma(read_element(qk[r * SCORE_TILES + c], e), p.scale * LOG2_E, row_max[row] * -LOG2_E));
+            tile_sum[row] = c == 0 && element_flat_index(e) % N == 0 ? uncapped[e] : tile_sum[row] + uncapped[e];
         }
         REPEAT(e, ELEMENTS) {
-            OperandPair capped = capped_operands(vec2(uncapped[e / 2 * 2], uncapped[e / 2 * 2 + 1]), WEIGHT_CAP);
-            Operand weight = e % 2 == 0 ? capped.x : capped.y;
-            put_operand(weights[r * WEIGHT_TILES + c / PARTS], c % PARTS, e, weight)
+            OperandPair capped = capped_operands(vec2(uncapped[e / 2 * 2], uncapped[e / 2 * 2 + 1]), PROB_CAP);
+            Operand prob = e % 2 == 0 ? capped.x : capped.y;
+            write_element(probs[r * PROB_TILES + c / TILES_PER_OPERAND], c % TILES_PER_OPERAND, e, prob)
         }
-        if (c % PARTS == PARTS - 1) close_operand(weights[r * WEIGHT_TILES + c / PARTS])
+        if (c % TILES_PER_OPERAND == TILES_PER_OPERAND - 1) end_writing(probs[r * PROB_TILES + c / TILES_PER_OPERAND])
     }
 }
 
-// Weighs any tile, and raises the tops to its maxima. When `mending`, weights up to `counted`, by the old tops, are in
-// the weighted values already. No branch here: at each, a driver may copy every matrix to other registers.
-void weigh_carefully(int tile, bool mending, float counted) {
+// The general path, FlashAttention's: mask the tile, raise row_max to its maxima, and rescale the accumulators.
+//
+// It also redoes a tile that overflowed on the fast path. That has already added min(P, PROB_CAP)·V, so the caller
+// passes PROB_CAP as `accumulated`, and only the excess of P over it is added now. Otherwise `accumulated` is 0.
+// `may_redo` must fold to a constant: at a real branch, a driver may copy every matrix to other registers.
+void softmax_general_path(int tile, bool may_redo, float accumulated) {
     REPEAT(r, ROW_TILES) {
-        RowRules rules[LANE_ROWS];
-        float scores[SCORE_TILES * ELEMENTS], new_top[LANE_ROWS], shrink[LANE_ROWS];
+        RowTerms terms[LANE_ROWS];
+        float scores[SCORE_TILES * ELEMENTS], new_max[LANE_ROWS], rescale[LANE_ROWS];
         REPEAT(h, LANE_ROWS) {
-            rules[h] = rules_of(row_at(first_row + block_row(r) + matrix_row(h)));
-            new_top[h] = top[r * LANE_ROWS + h];
-            shrink[h] = 1;
+            terms[h] = terms_of(row_at(first_row + block_row(r) + matrix_row(h)));
+            new_max[h] = row_max[r * LANE_ROWS + h];
+            rescale[h] = 1;
         }
         REPEAT(c, SCORE_TILES) {
-            open_sums(products[r * SCORE_TILES + c]);
+            begin_reading(qk[r * SCORE_TILES + c]);
             REPEAT(e, ELEMENTS) {
                 uint h = lane_row_of(e);
-                float product = sum_at(products[r * SCORE_TILES + c], e);
-                scores[c * ELEMENTS + e] = score_of(product, rules[h], tile + int(c * N + matrix_column(e)));
-                new_top[h] = max(new_top[h], scores[c * ELEMENTS + e]);
+                float product = read_element(qk[r * SCORE_TILES + c], e);
+                scores[c * ELEMENTS + e] = score_of(product, terms[h], tile + int(c * N + matrix_column(e)));
+                new_max[h] = max(new_max[h], scores[c * ELEMENTS + e]);
             }
         }
         REPEAT(h, USED_ROWS) {
             uint row = r * LANE_ROWS + h;
-            new_top[h] = row_wide_max(new_top[h]);
-            shrink[h] = weight_of(top[row], new_top[h]);
-            top[row] = new_top[h];
-            sum[row] *= shrink[h];
+            new_max[h] = reduce_row_max(new_max[h]);
+            rescale[h] = prob_of(row_max[row], new_max[h]);
+            row_max[row] = new_max[h];
+            row_sum[row] *= rescale[h];
         }
-        MatSum factors = row_factors(shrink);
-        REPEAT(d, COLUMN_TILES) REPEAT(e, USED_ELEMENTS) weighted[r * COLUMN_TILES + d][e] *= factors[e];
+        MatSum factors = row_factors(rescale);
+        REPEAT(d, COLUMN_TILES) REPEAT(e, USED_ELEMENTS) acc[r * COLUMN_TILES + d][e] *= factors[e];
         REPEAT(c, SCORE_TILES) {
             REPEAT(e, ELEMENTS) {
                 uint h = lane_row_of(e);
-                float weight = e < USED_ELEMENTS ? weight_of(scores[c * ELEMENTS + e], new_top[h]) : 0;
-                sum[r * LANE_ROWS + h] += weight;
-                if (mending) weight = clamp(weight - counted * shrink[h], 0, 1);
-                put_operand(weights[r * WEIGHT_TILES + c / PARTS], c % PARTS, e, to_operand(weight))
+                float prob = e < USED_ELEMENTS ? prob_of(scores[c * ELEMENTS + e], new_max[h]) : 0;
+                row_sum[r * LANE_ROWS + h] += prob;
+                if (may_redo) prob = clamp(prob - accumulated * rescale[h], 0, 1);
+                write_element(probs[r * PROB_TILES + c / TILES_PER_OPERAND], c % TILES_PER_OPERAND, e, to_operand(prob))
             }
-            if (c % PARTS == PARTS - 1) close_operand(weights[r * WEIGHT_TILES + c / PARTS])
+            if (c % TILES_PER_OPERAND == TILES_PER_OPERAND - 1) {
+                end_writing(probs[r * PROB_TILES + c / TILES_PER_OPERAND])
+            }
         }
     }
 }

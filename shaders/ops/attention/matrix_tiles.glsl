@@ -1,15 +1,15 @@
-// Brings Q, K and V to shared memory as matrix operands. Fetching and publishing K and V are apart, so that the
-// loads are in flight while a product runs.
+// Brings Q, K and V to shared memory as matrix operands. K and V are fetched into registers and staged in
+// shared memory in separate steps, so that the loads are in flight while a product runs.
 
 layout(constant_id = 36) const uint LOADERS_PER_ROW = 8;
-layout(constant_id = 37) const uint STAGED_TILES = 4;  // of Q's depth, on their way to registers at one time
-layout(constant_id = 38) const uint STAGED_SUMS = 4;   // matrices of a subgroup's result, on their way out
+layout(constant_id = 37) const uint STAGED_Q_TILES = 4;  // matrices along Q's depth that are staged at a time
+layout(constant_id = 38) const uint STAGED_ACC_TILES = 4;   // accumulators per subgroup that are staged at a time
 
-// A GPU needs these loops unrolled, to keep Q in registers. lavapipe would take minutes to compile a large head so.
+// A GPU needs these loops unrolled, to keep Q in registers. For a large head, lavapipe would compile for minutes.
 #ifdef ROLLED
-#define ALONG_DEPTH(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
+#define DEPTH_LOOP(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
 #else
-#define ALONG_DEPTH REPEAT
+#define DEPTH_LOOP REPEAT
 #endif
 
 const uint DEPTH_TILES = CEIL_DIV(HEAD_DIM, K);
@@ -19,11 +19,11 @@ const uint VALUE_VECTORS = SLICE_COLUMNS / 8;
 // One array holds K and V; before and after the loop it stages Q and the result. Odd strides avoid bank conflicts.
 const uint KEY_STRIDE = KEY_VECTORS | 1;
 const uint VALUE_STRIDE = VALUE_VECTORS | 1;
-const uint STAGED_STRIDE = (STAGED_TILES * K / 8) | 1;
-const uint RESULT_STRIDE = STAGED_SUMS * N / 4 + 2;
+const uint STAGED_STRIDE = (STAGED_Q_TILES * K / 8) | 1;
+const uint RESULT_STRIDE = STAGED_ACC_TILES * N / 4 + 2;
 const uint VALUES_AT = TILE_KEYS * KEY_STRIDE;
 const uint LOOP_VECTORS = VALUES_AT + TILE_KEYS * VALUE_STRIDE;
-shared uvec4 tiles[LARGER(LOOP_VECTORS, LARGER(BLOCK_ROWS * STAGED_STRIDE, SUBGROUPS * M * RESULT_STRIDE))];
+shared uvec4 tiles[MAX_OF(LOOP_VECTORS, MAX_OF(BLOCK_ROWS * STAGED_STRIDE, SUBGROUPS * M * RESULT_STRIDE))];
 
 const uint ROWS_AT_ONCE = THREADS / LOADERS_PER_ROW;
 const uint ROW_PASSES = CEIL_DIV(TILE_KEYS, ROWS_AT_ONCE);
@@ -34,12 +34,12 @@ Chunk fetched_keys[ROW_PASSES * KEY_PASSES], fetched_values[ROW_PASSES * VALUE_P
 uint loader_row(uint pass) { return pass * ROWS_AT_ONCE + gl_LocalInvocationID.x / LOADERS_PER_ROW; }
 uint loader_vector(uint pass) { return pass * LOADERS_PER_ROW + gl_LocalInvocationID.x % LOADERS_PER_ROW; }
 
-// Written as the invocation's place plus a constant, so that one register serves all passes.
-uint loader_place(uint i, uint j, uint stride) {
+// Written as the invocation's first index plus a constant, so that one register serves all passes.
+uint loader_index(uint i, uint j, uint stride) {
     return (loader_row(0) * stride + loader_vector(0)) + (i * ROWS_AT_ONCE * stride + j * LOADERS_PER_ROW);
 }
 
-// The first tests are constant, and spare whole passes the second.
+// The first test of each pair is constant, so only a last, ragged pass has a bounds check.
 #define EACH_LOADER_ROW(i) REPEAT(i, ROW_PASSES) if ((i + 1) * ROWS_AT_ONCE <= TILE_KEYS || loader_row(i) < TILE_KEYS)
 bool loads_below(uint pass, uint count) { return (pass + 1) * LOADERS_PER_ROW <= count || loader_vector(pass) < count; }
 
@@ -51,7 +51,7 @@ void fetch_keys(int tile, bool whole) {
         if (whole && PAGE_SIZE == 0) {
             start = key_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.key_row / KV_UNIT);
         }
-        ALONG_DEPTH(j, KEY_PASSES) {
+        DEPTH_LOOP(j, KEY_PASSES) {
             fetched_keys[i * KEY_PASSES + j] = loads_below(j, KEY_CHUNKS) ? key_chunk(start, loader_vector(j)) : ZEROS;
         }
     }
@@ -71,22 +71,22 @@ void fetch_values(int tile, bool whole) {
     }
 }
 
-void publish_keys() {
-    EACH_LOADER_ROW(i) ALONG_DEPTH(j, KEY_PASSES) if (loads_below(j, KEY_VECTORS)) {
-        tiles[loader_place(i, j, KEY_STRIDE)] = operands_in(fetched_keys[i * KEY_PASSES + j]);
+void stage_keys() {
+    EACH_LOADER_ROW(i) DEPTH_LOOP(j, KEY_PASSES) if (loads_below(j, KEY_VECTORS)) {
+        tiles[loader_index(i, j, KEY_STRIDE)] = operands_in(fetched_keys[i * KEY_PASSES + j]);
     }
 }
 
-void publish_values() {
+void stage_values() {
     EACH_LOADER_ROW(i) REPEAT(j, VALUE_PASSES) if (loads_below(j, VALUE_VECTORS)) {
-        tiles[VALUES_AT + loader_place(i, j, VALUE_STRIDE)] = operands_in(fetched_values[i * VALUE_PASSES + j]);
+        tiles[VALUES_AT + loader_index(i, j, VALUE_STRIDE)] = operands_in(fetched_values[i * VALUE_PASSES + j]);
     }
 }
 
-// Copies STAGED_TILES of the depth of the block's queries, from tile `first` on.
+// Copies STAGED_Q_TILES of the depth of the block's queries, from tile `first` on.
 void stage_queries(uint first) {
-    const uint width = STAGED_TILES * K / 8;
-    ALONG_DEPTH(pass, CEIL_DIV(BLOCK_ROWS * width, THREADS)) {
+    const uint width = STAGED_Q_TILES * K / 8;
+    DEPTH_LOOP(pass, CEIL_DIV(BLOCK_ROWS * width, THREADS)) {
         uint place = pass * THREADS + gl_LocalInvocationID.x;
         uint index = first * K / 8 + place % width;
         uvec4 operands = query_chunk(row_at(first_row + place / width), min(index, KEY_CHUNKS - 1)).low;

@@ -1,5 +1,5 @@
-// Joins a row's partial results over disjoint keys. TEAMS invocations share a quad of columns, each with every
-// TEAMS-th part. Grid: (queries × slices of columns, heads, items).
+// Merges a row's partial results over disjoint keys (split-KV). THREADS_PER_QUAD invocations share a quad, which is
+// four columns, and take the parts in turn. Grid: (queries × slices of columns, heads, items).
 #version 450
 #include "common.glsl"
 
@@ -13,73 +13,73 @@ layout(push_constant) uniform Problem {
 
 #include "result.glsl"
 
-layout(constant_id = 8) const uint TEAMS = 16;
-layout(constant_id = 9) const uint AT_ONCE = 4;  // parts that an invocation has in flight
-layout(constant_id = 10) const bool FROM_LSE = false;  // the parts are finished results, with their LSE as the top
+layout(constant_id = 8) const uint THREADS_PER_QUAD = 16;
+layout(constant_id = 9) const uint PARTS_IN_FLIGHT = 4;
+layout(constant_id = 10) const bool FROM_LSE = false;  // the parts are finished results, with their LSE as row_max
 
 layout(binding = 3) readonly buffer Partials { vec4 partials[]; };
 
-const uint QUADS = THREADS / TEAMS;
+const uint QUADS = THREADS / THREADS_PER_QUAD;
 const uint SLICES = CEIL_DIV(VALUE_DIM, QUADS * 4);
 
-shared vec4 team_weighted[THREADS];
-shared float team_top[TEAMS], team_sum[TEAMS];
+shared vec4 shared_acc[THREADS];
+shared float shared_max[THREADS_PER_QUAD], shared_sum[THREADS_PER_QUAD];
 
-vec4 weighted = vec4(0);
-float top = LOWEST, sum = 0;
+vec4 acc = vec4(0);
+float row_max = LOWEST, row_sum = 0;
 
-void raise_top(float new_top) {
-    float shrink = weight_of(top, new_top);
-    weighted *= shrink;
-    sum *= shrink;
-    top = new_top;
+void update_row_max(float new_max) {
+    float rescale = prob_of(row_max, new_max);
+    acc *= rescale;
+    row_sum *= rescale;
+    row_max = new_max;
 }
 
 // A part with no keys may hold any values.
-void add_part(vec4 part_weighted, float part_top, float part_sum) {
-    float weight = weight_of(part_top, top);
-    if (part_sum != 0) weighted += part_weighted * weight;
-    sum += part_sum * weight;
+void add_part(vec4 part_acc, float part_max, float part_sum) {
+    float prob = prob_of(part_max, row_max);
+    if (part_sum != 0) acc += part_acc * prob;
+    row_sum += part_sum * prob;
 }
 
 void main() {
     Row row = Row(gl_WorkGroupID.z, gl_WorkGroupID.y, gl_WorkGroupID.x / SLICES);
-    uint team = gl_LocalInvocationID.x / QUADS;
+    uint quad_thread = gl_LocalInvocationID.x / QUADS;
     uint quad = gl_WorkGroupID.x % SLICES * QUADS + gl_LocalInvocationID.x % QUADS;
     uint first = (p.partials_offset + row.item * p.partials_batch + row.head * p.partials_head +
                   row.query * p.partials_row) / 4;
 
-    for (uint part = team; part < p.parts; part += TEAMS * AT_ONCE) {
-        vec4 values[AT_ONCE];
-        vec2 totals[AT_ONCE];
-        float new_top = top;
-        REPEAT(i, AT_ONCE) {
-            uint record = first + min(part + i * TEAMS, p.parts - 1) * (RECORD / 4);
+    for (uint part = quad_thread; part < p.parts; part += THREADS_PER_QUAD * PARTS_IN_FLIGHT) {
+        vec4 values[PARTS_IN_FLIGHT];
+        vec2 stats[PARTS_IN_FLIGHT];
+        float new_max = row_max;
+        REPEAT(i, PARTS_IN_FLIGHT) {
+            uint record = first + min(part + i * THREADS_PER_QUAD, p.parts - 1) * (RECORD / 4);
             values[i] = partials[record + min(quad, RECORD_VALUES / 4 - 1)];
-            totals[i] = partials[record + RECORD_VALUES / 4].xy;
-            if (FROM_LSE) totals[i].y = totals[i].x < LOWEST ? 0 : 1;
-            if (part + i * TEAMS >= p.parts) totals[i].y = 0;
-            new_top = max(new_top, totals[i].x);
+            stats[i] = partials[record + RECORD_VALUES / 4].xy;
+            if (FROM_LSE) stats[i].y = stats[i].x < LOWEST ? 0 : 1;
+            if (part + i * THREADS_PER_QUAD >= p.parts) stats[i].y = 0;
+            new_max = max(new_max, stats[i].x);
         }
-        raise_top(new_top);
-        REPEAT(i, AT_ONCE) add_part(values[i], totals[i].x, totals[i].y);
+        update_row_max(new_max);
+        REPEAT(i, PARTS_IN_FLIGHT) add_part(values[i], stats[i].x, stats[i].y);
     }
 
-    if (TEAMS > 1) {
-        team_weighted[gl_LocalInvocationID.x] = weighted;
+    if (THREADS_PER_QUAD > 1) {
+        shared_acc[gl_LocalInvocationID.x] = acc;
         if (gl_LocalInvocationID.x % QUADS == 0) {
-            team_top[team] = top;
-            team_sum[team] = sum;
+            shared_max[quad_thread] = row_max;
+            shared_sum[quad_thread] = row_sum;
         }
         barrier();
-        if (team > 0) return;
-        float new_top = top;
-        REPEAT(other, TEAMS) new_top = max(new_top, team_top[other]);
-        raise_top(new_top);
-        REPEAT(other, TEAMS) if (other > 0) {
-            add_part(team_weighted[other * QUADS + gl_LocalInvocationID.x], team_top[other], team_sum[other]);
+        if (quad_thread > 0) return;
+        float new_max = row_max;
+        REPEAT(other, THREADS_PER_QUAD) new_max = max(new_max, shared_max[other]);
+        update_row_max(new_max);
+        REPEAT(other, THREADS_PER_QUAD) if (other > 0) {
+            add_part(shared_acc[other * QUADS + gl_LocalInvocationID.x], shared_max[other], shared_sum[other]);
         }
     }
     uint start = result_start(row, 0);
-    store_quad(start, quad * 4, weighted, finish_row(row, start, top, sum, quad == 0));
+    store_quad(start, quad * 4, acc, finish_row(row, start, row_max, row_sum, quad == 0));
 }

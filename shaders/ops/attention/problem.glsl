@@ -6,7 +6,7 @@
 #include "common.glsl"
 
 // A macro, so that it also works in the sizes of arrays.
-#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+#define MAX_OF(a, b) ((a) > (b) ? (a) : (b))
 
 // Strides count elements. Large calls are cut up by the host, so the arrays may be parts of the caller's.
 layout(push_constant) uniform Problem {
@@ -68,10 +68,10 @@ layout(binding = 12) readonly buffer Extras {
 } extras;
 
 const uint SLICES = CEIL_DIV(VALUE_DIM, SLICE_COLUMNS);
-const int FARTHEST_POSITION = 1 << 29;
-const uint CACHED_ELEMENTS = 1 << 24;  // of K and V; about what a large GPU's last cache holds
+const int MAX_POSITION = 1 << 29;
+const uint L2_ELEMENTS = 1 << 24;  // of K and V; about what a large GPU's L2 cache holds
 
-// This workgroup's share. Keys and positions count from p.first_key.
+// This workgroup's work. Keys and positions count from p.first_key.
 uint item, kv_head, first_row, split, first_column;
 int first_position, key_count;
 int keys_begin, keys_end;  // keys_begin is where a tile starts
@@ -84,25 +84,25 @@ Row row_at(uint row) {
 int position_of(Row row) { return first_position + int(row.query); }
 
 // The first key that a query sees, and the one after its last.
-ivec2 keys_in_reach(Row row) {
+ivec2 visible_keys(Row row) {
     int position = position_of(row);
     return ivec2(HAS_LEFT_BOUND ? max(position - p.window_left, 0) : 0, min(position + p.window_right + 1, key_count));
 }
 
-// Causal blocks differ in length, so the long ones go first lest they end up running alone. That order runs across
-// as many heads as the cache can serve together. Returns (place in the head, head among all items').
+// Causal blocks differ in length, so the longest go first, or they would end up running alone. That order runs across
+// a section of heads whose K and V fit in L2 together. Returns (workgroup in the head, item × KV heads + KV head).
 uvec2 schedule() {
     uint per_head = gl_NumWorkGroups.x, heads = gl_NumWorkGroups.y * gl_NumWorkGroups.z;
     uint head = gl_WorkGroupID.z * gl_NumWorkGroups.y + gl_WorkGroupID.y;
     if (p.rows <= BLOCK_ROWS || p.window_right >= p.keys) return uvec2(gl_WorkGroupID.x, head);
-    uint section = clamp(CACHED_ELEMENTS / (HEAD_DIM + VALUE_DIM) / uint(p.keys), 1, heads);
+    uint section = clamp(L2_ELEMENTS / (HEAD_DIM + VALUE_DIM) / uint(p.keys), 1, heads);
     uint first = head / section * section;
     uint size = min(section, heads - first);
     uint place = (head - first) * per_head + gl_WorkGroupID.x;
     return uvec2(place / size, first + place % size);
 }
 
-void find_share() {
+void find_work() {
     uvec2 place = schedule();
     item = place.y / gl_NumWorkGroups.y;
     kv_head = place.y % gl_NumWorkGroups.y;
@@ -112,17 +112,17 @@ void find_share() {
     split = PARTIAL ? block / blocks : 0;
     first_row = (blocks - 1 - (block - split * blocks)) * BLOCK_ROWS;
 
-    int length = HAS_LENGTHS ? clamp(kv_lens[p.first_item + item], 0, FARTHEST_POSITION) : 0;
+    int length = HAS_LENGTHS ? clamp(kv_lens[p.first_item + item], 0, MAX_POSITION) : 0;
     key_count = HAS_LENGTHS ? clamp(length - p.first_key, 0, p.keys) : p.keys;
     first_position = p.position - p.first_key;
     if (POSITIONS == POSITIONS_FROM_LENGTHS) first_position += length;
     if (POSITIONS == POSITIONS_PER_ITEM) {
-        first_position += clamp(q_offsets[p.first_item + item], -FARTHEST_POSITION, FARTHEST_POSITION);
+        first_position += clamp(q_offsets[p.first_item + item], -MAX_POSITION, MAX_POSITION);
     }
 
     const int tile = int(TILE_KEYS);
-    keys_begin = keys_in_reach(row_at(first_row)).x / tile * tile;
-    keys_end = keys_in_reach(row_at(first_row + BLOCK_ROWS - 1)).y;
+    keys_begin = visible_keys(row_at(first_row)).x / tile * tile;
+    keys_end = visible_keys(row_at(first_row + BLOCK_ROWS - 1)).y;
     if (PARTIAL) {
         uint tiles = uint(CEIL_DIV(max(keys_end - keys_begin, 0), tile));
         uint each = tiles / p.splits, spare = tiles % p.splits;

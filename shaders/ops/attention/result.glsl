@@ -17,7 +17,7 @@ layout(binding = 0) buffer Result { uint result[]; };
 layout(binding = 1) writeonly buffer Lse { float lse[]; };
 layout(binding = 2) readonly buffer Sinks { float sinks[]; };
 
-// A partial result is fp32: the weighted values, padded to whole vectors, then top and the sum of weights.
+// A partial result is fp32: the accumulator P·V, padded to whole vectors, then row_max and row_sum.
 // An LSE would not do, since beside a score of LOWEST it no longer tells how many keys there were.
 const uint RECORD_VALUES = CEIL_DIV(VALUE_DIM, 4) * 4;
 const uint RECORD = RECORD_VALUES + 4;
@@ -31,34 +31,34 @@ uint result_start(Row row, uint split) {
            (PARTIAL ? split * RECORD : 0);
 }
 
-// The factor that turns the row's weighted values into what is stored. One invocation per row is the `writer`.
-float finish_row(Row row, uint start, float top, float sum, bool writer) {
+// The factor that turns the row's accumulator into what is stored. One invocation per row is the `writer`.
+float finish_row(Row row, uint start, float row_max, float row_sum, bool writer) {
     if (PARTIAL) {
         if (writer) {
-            result[start + RECORD_VALUES] = floatBitsToUint(top);
-            result[start + RECORD_VALUES + 1] = floatBitsToUint(sum);
+            result[start + RECORD_VALUES] = floatBitsToUint(row_max);
+            result[start + RECORD_VALUES + 1] = floatBitsToUint(row_sum);
         }
         return 1;
     }
-    float share = sum == 0 ? 0 : 1;
+    float rescale = row_sum == 0 ? 0 : 1;
     if (HAS_SINKS) {
         float sink = sinks[p.first_head + row.head];
-        float new_top = max(top, sink);
-        share *= weight_of(top, new_top);
-        sum = sum * share + weight_of(sink, new_top);
-        top = new_top;
+        float new_max = max(row_max, sink);
+        rescale *= prob_of(row_max, new_max);
+        row_sum = row_sum * rescale + prob_of(sink, new_max);
+        row_max = new_max;
     }
     if (HAS_LSE && writer) {
         lse[p.lse_offset + row.item * p.lse_batch + row.head * p.lse_head + row.query] =
-            sum == 0 ? MINUS_INFINITY : top + log(sum);
+            row_sum == 0 ? MINUS_INFINITY : row_max + log(row_sum);
     }
-    return sum == 0 ? 0 : share / sum;
+    return row_sum == 0 ? 0 : rescale / row_sum;
 }
 
-// A row with no visible key is 0, even if the hidden values are not finite. The matrix units get weights rounded
-// after they were summed, which can lift a mean of fp16's largest values just past them.
-vec2 finished(vec2 weighted, float factor) {
-    vec2 pair = factor == 0 ? vec2(0) : weighted * factor;
+// A row with no visible key is 0, even if the hidden values are not finite. The matrix units get P rounded to fp16
+// after it was summed, which can lift a mean of fp16's largest values just past them.
+vec2 normalized(vec2 acc, float factor) {
+    vec2 pair = factor == 0 ? vec2(0) : acc * factor;
     if (RESULT_FORMAT != FORMAT_FP16) return pair;
     return mix(pair, clamp(pair, -65504, 65504), lessThan(abs(pair), vec2(65600)));
 }
@@ -74,7 +74,7 @@ void store_pair(uint start, uint column, vec2 pair) {
     if (VALUE_DIM % 2 == 0 || column + 1 < VALUE_DIM) STORE_ELEMENT(result, RESULT_FORMAT, start + column + 1, pair.y)
 }
 
-void store_quad(uint start, uint column, vec4 weighted, float factor) {
-    store_pair(start, column, finished(weighted.xy, factor));
-    store_pair(start, column + 2, finished(weighted.zw, factor));
+void store_quad(uint start, uint column, vec4 acc, float factor) {
+    store_pair(start, column, normalized(acc.xy, factor));
+    store_pair(start, column + 2, normalized(acc.zw, factor));
 }

@@ -16,7 +16,7 @@ from vkattn.ops.attention import routing
 def on_matrices(device, q, k, v):
     """Takes Tensors like those of the call."""
     key, choices = routing.candidates(q, k, v)
-    choice = next((choice for choice in choices if "RIGHT_LANE_BITS" in choice), None)
+    choice = next((choice for choice in choices if "B_LANE_BITS" in choice), None)
     if choice is None:
         pytest.skip("no such matrices, or their element order rules this form out")
     with tuning.trying(device, key, choice), device.profile() as profile:

@@ -27,7 +27,7 @@ def _work_per_score(call: AttentionCall, tiling: AttentionTiling) -> int:
     slices = ceil_div(call.out.shape[3], tiling.columns)
     work = 2 * slices * (call.q.shape[3] + tiling.columns + 16)
     has_matrices = "cooperative_matrix" in call.device.capabilities.features
-    return work * (_SLOWER_WITHOUT_MATRICES if has_matrices and "M" not in tiling.own_constants else 1)
+    return work * (_SLOWER_WITHOUT_MATRICES if has_matrices and not tiling.uses_matrix_units else 1)
 
 
 def _keys_in_reach(call: AttentionCall, tiling: AttentionTiling, keys: int) -> int:

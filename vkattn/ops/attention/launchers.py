@@ -29,7 +29,7 @@ class KeyPiece(NamedTuple):
 
 
 def record_floats(value_dim: int) -> int:
-    """The size of one row's partial result: its weighted values, its top score and its sum of weights."""
+    """The size of one row's partial result: its accumulator, row_max and row_sum."""
     return round_up(value_dim, 4) + 4
 
 
@@ -123,7 +123,7 @@ def launch_fused(
         "PAGE_SIZE": k.shape[2] if call.block_table else 0,
         "PART_OF_POOL": call.block_table is not None and piece.pages < call.k.shape[0],
     }
-    if "STAGED_SUMS" in tiles:
+    if "STAGED_ACC_TILES" in tiles:
         constants["RESULT_IN_CHUNKS"] = _is_multiple(result, value_dim, 8)
     push |= row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
     push |= {
@@ -171,17 +171,23 @@ def launch_merge(
 ) -> None:
     """Join `partials` [B,H,Lq,parts × record] into `out`. `shape` is the planner's `MergeShape`."""
     items, heads, queries, value_dim = out.shape
-    teams, quads, at_once = shape
+    threads_per_quad, quads, parts_in_flight = shape
     parts = partials.shape[3] // record_floats(value_dim)
     constants, push = _result_interface(out, value_dim, False, lse, sinks)
-    threads = teams * quads
-    constants |= {"local_size_x": threads, "THREADS": threads, "TEAMS": teams, "AT_ONCE": at_once, "FROM_LSE": from_lse}
+    threads = threads_per_quad * quads
+    constants |= {
+        "local_size_x": threads,
+        "THREADS": threads,
+        "THREADS_PER_QUAD": threads_per_quad,
+        "PARTS_IN_FLIGHT": parts_in_flight,
+        "FROM_LSE": from_lse,
+    }
     launch(
         out.device,
         specialize("merge", constants),
         (queries * ceil_div(value_dim, 4 * quads), heads, items),
         {"result": out, "lse": lse, "sinks": sinks, "partials": partials},
         push | row_strides("partials", partials) | {"first_head": first_head, "parts": parts},
-        loops=64 + ceil_div(parts, teams),
+        loops=64 + ceil_div(parts, threads_per_quad),
         work=8 * partials.size,
     )

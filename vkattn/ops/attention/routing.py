@@ -85,7 +85,7 @@ def _tilings(device: Device, route: str, heads: Heads) -> list[AttentionTiling]:
 
 def _is_trusted(device: Device, route: str, heads: Heads, tiling: AttentionTiling) -> bool:
     def check() -> bool:
-        dtype = heads.q_dtype if "M" in tiling.own_constants else FLOAT16
+        dtype = heads.q_dtype if tiling.uses_matrix_units else FLOAT16
         rows = row_class(route, 256 if route == "coopmat" else 4)
         samples = ((size, _tilings(device, route, Heads(size, size, dtype, dtype, rows))) for size in (16, 40))
         size, alike = next(
@@ -93,7 +93,7 @@ def _is_trusted(device: Device, route: str, heads: Heads, tiling: AttentionTilin
         )
         return _gives_known_values(device, alike, dtype, size)
 
-    family = tiling.shader + ("" if tiling.own_constants.get("IN_REGISTERS", True) else " (any element order)")
+    family = tiling.shader + (" (any fragment layout)" if tiling.relayouts_fragments else "")
     return self_test.passes(device, family, check)
 
 

@@ -15,7 +15,7 @@ _MOST_DECODE_DIM = 128  # beyond it, a step's K and V no longer fit in registers
 
 
 def works_in_registers(shape: MatrixShape, order: MatrixOrder) -> bool:
-    """Whether a lane's sums are the same elements as its operands, so that scores become weights in place."""
+    """Whether accumulators and A operands have one fragment layout, so that scores become P in place."""
     if shape.n != shape.k or order.sums is None or order.sums != order.a:
         return False
     row_bits = _row_bits(shape, order.sums)
@@ -27,8 +27,8 @@ def _row_bits(shape: MatrixShape, lanes: BitOrder) -> list[int]:
     return [index for index, bit in enumerate(lanes.element_bits) if 2**bit >= shape.n]
 
 
-def _own_order(shape: MatrixShape, subgroup: int) -> BitOrder:
-    """For the way through shared memory: a lane has neighbouring columns of as few rows as can be."""
+def _relayout_order(shape: MatrixShape, subgroup: int) -> BitOrder:
+    """The layout that matrices get through shared memory: a lane has adjacent columns of as few rows as can be."""
     bits = tuple(range((shape.m * shape.n).bit_length() - 1))
     element_bits = len(bits) - (subgroup.bit_length() - 1)
     return BitOrder(bits[element_bits:], bits[:element_bits])
@@ -38,10 +38,10 @@ def _nibbles(bits: Sequence[int]) -> int:
     return sum(bit << 4 * index for index, bit in enumerate(bits))
 
 
-def _lane_constants(shape: MatrixShape, order: MatrixOrder, subgroup: int) -> dict[str, int]:
-    """Those of shaders/ops/attention/matrix_lanes.glsl."""
+def _fragment_constants(shape: MatrixShape, order: MatrixOrder, subgroup: int) -> dict[str, int]:
+    """Those of shaders/ops/attention/matrix_fragments.glsl."""
     in_registers = works_in_registers(shape, order)
-    lanes = order.sums if in_registers and order.sums else _own_order(shape, subgroup)
+    lanes = order.sums if in_registers and order.sums else _relayout_order(shape, subgroup)
     return {
         "M": shape.m,
         "N": shape.n,
@@ -72,7 +72,7 @@ def tiling(
     subgroup = matrix_subgroup_size(capabilities)
     threads, rows = subgroups * subgroup, subgroups * row_tiles * shape.m
     depth_tiles = ceil_div(heads.head_dim, shape.k)
-    # Q and the result are staged in this much shared memory: it leaves room for padding, the exchanges and
+    # Q and the result are staged in this much shared memory: it leaves room for padding, the relayout and
     # a second workgroup.
     quarters = 3 if works_in_registers(shape, order) else 1
     spare = min(capabilities.limits.shared_bytes * quarters // 4, 160 * threads)
@@ -89,16 +89,19 @@ def tiling(
         keys=keys,
         columns=columns,
         own_constants={
-            **_lane_constants(shape, order, subgroup),
+            **_fragment_constants(shape, order, subgroup),
             "LOADERS_PER_ROW": min((count for count in (16, 8, 4, 2) if count <= threads), key=passes),
-            "STAGED_TILES": even_share(depth_tiles, spare // (rows * shape.k * 2)),
-            "STAGED_SUMS": even_share(columns // shape.n, spare // (subgroups * shape.m * shape.n * 4)),
-            "QUICK": capabilities.type != "software" or heads.head_dim <= 32,  # it doubles the time to compile
+            "STAGED_Q_TILES": even_share(depth_tiles, spare // (rows * shape.k * 2)),
+            "STAGED_ACC_TILES": even_share(columns // shape.n, spare // (subgroups * shape.m * shape.n * 4)),
+            # The fast path doubles the time to compile.
+            "HAS_FAST_PATH": capabilities.type != "software" or heads.head_dim <= 32,
         },
         # A driver may emulate a load or a product with a loop over the subgroup.
         loops_per_tile=8 * subgroup + 6 * depth_tiles * rolled,
         resident=max(1, 256 // threads),
         subgroup_size=required_subgroup_size(capabilities),
+        uses_matrix_units=True,
+        relayouts_fragments=not works_in_registers(shape, order),
     )
 
 
@@ -143,7 +146,7 @@ def decode_tiling(
     assert order.b is not None and order.sums is not None
     subgroup = matrix_subgroup_size(capabilities)
     lane_rows, lane_columns = divmod(sum(2**bit for bit in order.b.lane_bits), shape.n)
-    # While the last bit of an element's index is the last of its row, half the elements can be left out.
+    # If the second half of each fragment is the lower half of the rows, and no row is there, leave it out.
     rows, element_bits = shape.m, list(order.sums.element_bits)
     while rows // 2 >= heads.rows and len(element_bits) > 1 and 2 ** element_bits.pop() == rows // 2 * shape.n:
         rows //= 2
@@ -154,15 +157,16 @@ def decode_tiling(
         keys=subgroups * key_tiles * shape.k,
         columns=round_up(heads.value_dim, max(shape.n, 8 * 2 ** lane_columns.bit_count())),
         own_constants={
-            **_lane_constants(shape, order, subgroup),
-            "RIGHT_LANE_BITS": _nibbles(order.b.lane_bits),
-            "RIGHT_ELEMENT_BITS": _nibbles(order.b.element_bits),
-            "LANE_ROW_MASK": lane_rows,
-            "LANE_COLUMN_MASK": lane_columns,
+            **_fragment_constants(shape, order, subgroup),
+            "B_LANE_BITS": _nibbles(order.b.lane_bits),
+            "B_ELEMENT_BITS": _nibbles(order.b.element_bits),
+            "B_ROW_MASK": lane_rows,
+            "B_COLUMN_MASK": lane_columns,
         },
         loops_per_tile=8 * subgroup,
         resident=max(1, 8 // subgroups),
         subgroup_size=required_subgroup_size(capabilities),
+        uses_matrix_units=True,
     )
 
 

@@ -9,16 +9,23 @@ from vkattn.runtime.capabilities import Capabilities
 
 
 def portable_tiling(
-    heads: Heads, threads: int, across: int, own_rows: int, keys: int, most_columns: int, depth: int, step_keys: int
+    heads: Heads,
+    threads: int,
+    threads_per_row: int,
+    thread_rows: int,
+    keys: int,
+    most_columns: int,
+    depth: int,
+    step_keys: int,
 ) -> AttentionTiling:
     depth = min(depth, round_up(heads.head_dim, 8))
     return AttentionTiling(
         shader="portable",
         threads=threads,
-        rows=threads // across * own_rows,
+        rows=threads // across * thread_rows,
         keys=keys,
-        columns=round_up(even_share(heads.value_dim, most_columns), max(8, 4 * across)),
-        own_constants={"ACROSS": across, "STEP_DEPTH": depth, "STEP_KEYS": step_keys},
+        columns=round_up(even_share(heads.value_dim, most_columns), max(8, 4 * threads_per_row)),
+        own_constants={"THREADS_PER_ROW": threads_per_row, "STEP_DEPTH": depth, "STEP_KEYS": step_keys},
         loops_per_tile=2 * (ceil_div(heads.head_dim, depth) + keys // step_keys + 3),
         resident=max(1, 256 // threads),
     )
@@ -37,16 +44,16 @@ def portable_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Atten
     yield portable_tiling(heads, 64, 8, 4, 32, 64, 16, 8)
 
 
-def decode_tiling(heads: Heads, threads: int, team_keys: int, rows: int, resident: int = 4) -> AttentionTiling:
-    lanes = min(max(next_power_of_two(ceil_div(max(heads.head_dim, heads.value_dim), 8)), 4), 32, threads)
-    columns = round_up(heads.value_dim, 8 * lanes)
+def decode_tiling(heads: Heads, threads: int, thread_keys: int, rows: int, resident: int = 4) -> AttentionTiling:
+    threads_per_key = min(max(next_power_of_two(ceil_div(max(heads.head_dim, heads.value_dim), 8)), 4), 32, threads)
+    columns = round_up(heads.value_dim, 8 * threads_per_key)
     return AttentionTiling(
         shader="decode",
         threads=threads,
         rows=rows,
-        keys=threads // lanes * team_keys,
+        keys=threads // lanes * thread_keys,
         columns=columns,
-        own_constants={"LANES": lanes},
+        own_constants={"THREADS_PER_KEY": threads_per_key},
         loops_per_tile=4,
         resident=resident,
     )
@@ -54,12 +61,12 @@ def decode_tiling(heads: Heads, threads: int, team_keys: int, rows: int, residen
 
 def decode_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[AttentionTiling]:
     """Best first. They may not all fit the device."""
-    own_chunks = ceil_div(max(heads.head_dim, heads.value_dim), 256)
-    rows = min(heads.rows, 8 if own_chunks == 1 else 4)
+    thread_chunks = ceil_div(max(heads.head_dim, heads.value_dim), 256)
+    rows = min(heads.rows, 8 if thread_chunks == 1 else 4)
     if capabilities.type == "software":
         yield decode_tiling(heads, 32, 2, min(rows, 4))
         return
-    in_flight = 4 // next_power_of_two(own_chunks) // (2 if heads.kv_dtype == FLOAT32 else 1)
+    in_flight = 4 // next_power_of_two(thread_chunks) // (2 if heads.kv_dtype == FLOAT32 else 1)
     for threads in (128, 256, 64):
-        for team_keys in dict.fromkeys((max(in_flight, 1), max(in_flight // 2, 1), 1)):
-            yield decode_tiling(heads, threads, team_keys, rows)
+        for thread_keys in dict.fromkeys((max(in_flight, 1), max(in_flight // 2, 1), 1)):
+            yield decode_tiling(heads, threads, thread_keys, rows)

@@ -45,11 +45,11 @@ def keys_per_dispatch(limits: Limits, tiling: AttentionTiling, bytes_per_key: in
 
 
 class MergeShape(NamedTuple):
-    """A workgroup of the merge: `teams` invocations share each of `quads` × 4 columns."""
+    """A workgroup of the merge: `threads_per_quad` invocations share each of `quads` × 4 columns."""
 
-    teams: int
+    threads_per_quad: int
     quads: int
-    at_once: int
+    parts_in_flight: int
 
 
 def merge_shape(limits: Limits, parts: int, value_dim: int) -> MergeShape:

@@ -36,6 +36,8 @@ class AttentionTiling:
     loops_per_tile: int
     resident: int  # about how many such workgroups a compute unit runs at once
     subgroup_size: int | None = None
+    uses_matrix_units: bool = False
+    relayouts_fragments: bool = False  # through shared memory, which works with any fragment layout
 
     @property
     def constants(self) -> dict[str, int]:
