@@ -1,12 +1,15 @@
 """Strided copies, conversions and fills on the device."""
 
+import math
+
 import numpy as np
 
 from vkattn.core.launch import launch, specialize
+from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS, DType
 from vkattn.errors import InvalidArgumentError
-from vkattn.integers import ceil_div, halves
+from vkattn.integers import ceil_div
 
 _THREADS = 128
 
@@ -36,15 +39,21 @@ def dense(tensor: Tensor, dtype: DType | None = None) -> Tensor:
 def _run(source: Tensor | None, target: Tensor, fill_bits: int) -> None:
     if target.size == 0:
         return
-    limits = target.device.capabilities.limits
-    widest = target if source is None else max(source, target, key=lambda tensor: tensor.span_bytes)
-    most_elements = limits.workgroup_count[0] * limits.workgroup_count[1] * _THREADS
-    if widest.span_bytes > limits.binding_reach or target.size > most_elements:
-        axis = widest.widest_axis if widest.span_bytes > limits.binding_reach else target.widest_axis
-        for start, length in halves(target.shape[axis]):
-            _run(source and source.narrow(axis, start, length), target.narrow(axis, start, length), fill_bits)
-        return
+    columns, rows, _ = target.device.capabilities.limits.workgroup_count
+    most = columns * rows * _THREADS
 
+    def axis_over_limit(part: Part) -> int | None:
+        if math.prod(part.shape) <= most:
+            return None
+        return next(axis for axis, size in enumerate(part.shape) if size > 1)
+
+    axes = range(target.ndim)
+    for part in split(target.shape, [(source, axes), (target, axes)], axis_over_limit):
+        _launch(source and part.of(source), part.of(target), fill_bits)
+
+
+def _launch(source: Tensor | None, target: Tensor, fill_bits: int) -> None:
+    limits = target.device.capabilities.limits
     padding = 4 - target.ndim
     shape = (1,) * padding + target.shape
     target_strides = (0,) * padding + target.strides

@@ -64,11 +64,6 @@ class Tensor:
         return span_of(self.shape, self.strides) * self.dtype.itemsize
 
     @property
-    def widest_axis(self) -> int:
-        """The axis that adds most to the span: the one to cut when a view is too large to bind."""
-        return max(range(self.ndim), key=lambda axis: (self.shape[axis] - 1) * self.strides[axis])
-
-    @property
     def is_dense(self) -> bool:
         wanted = dense_strides(self.shape)
         return all(size <= 1 or have == want for size, have, want in zip(self.shape, self.strides, wanted, strict=True))

@@ -1,54 +1,41 @@
-"""Cuts an attention call into parts that a device can bind, count and finish in time."""
+"""How the arrays of an attention call follow a cut along q's items, heads or queries."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from vkattn.core.tensor import Tensor, span_of
-from vkattn.integers import halves
+from vkattn.core.splitting import Axes, Part, split
+from vkattn.core.tensor import Tensor
 from vkattn.ops.attention.call import AttentionCall
 
-ITEMS, HEADS, QUERIES = 0, 1, 2
+ITEMS, HEADS, QUERIES = _ROWS = (0, 1, 2)
 
 
-def cut(call: AttentionCall, axis: int, query_unit: int) -> Iterator[AttentionCall]:
-    """The call as two, along an axis of q. Heads are cut between KV heads while there are several."""
-    group = call.q.shape[1] // call.k.shape[1]
-    unit = {ITEMS: 1, HEADS: group if call.k.shape[1] > 1 else 1, QUERIES: query_unit}[axis]
-    for start, length in halves(call.q.shape[axis], unit):
-        k, v = call.k, call.v
-        if (axis == ITEMS and call.block_table is None) or (axis == HEADS and k.shape[1] > 1):
-            k, v = (pair.narrow(axis, start // unit, length // unit) for pair in (k, v))
-        yield dataclasses.replace(
+def cut(
+    call: AttentionCall, keys: int, pages: int, query_unit: int, axis_over_limit: Callable[[AttentionCall], int | None]
+) -> Iterator[AttentionCall]:
+    """The call in parts that can be bound, `keys` keys or `pages` pages at a time, and are over no other limit."""
+    kv_axes = (None if call.block_table else ITEMS, HEADS)
+    kv_piece = (0, 0, pages) if call.block_table else (2, 0, keys)
+    bound: list[tuple[Tensor | None, Axes]] = [(tensor, _ROWS) for tensor in (call.q, call.out, call.lse)]
+    bound += [(term.narrow(3, 0, keys), _ROWS) for term in (call.mask, call.bias) if term]
+    bound += [(tensor.narrow(*kv_piece), kv_axes) for tensor in (call.k, call.v)]
+
+    def call_for(part: Part) -> AttentionCall:
+        if part.shape == part.whole:
+            return call
+        return dataclasses.replace(
             call,
-            q=call.q.narrow(axis, start, length),
-            k=k,
-            v=v,
-            out=call.out.narrow(axis, start, length),
-            lse=call.lse and call.lse.narrow(axis, start, length),
-            mask=call.mask and call.mask.narrow(axis, start, length),
-            bias=call.bias and call.bias.narrow(axis, start, length),
-            first_item=call.first_item + start * (axis == ITEMS),
-            first_head=call.first_head + start * (axis == HEADS),
-            position=call.position + start * (axis == QUERIES),
+            q=part.of(call.q),
+            k=part.of(call.k, kv_axes),
+            v=part.of(call.v, kv_axes),
+            out=part.of(call.out),
+            lse=call.lse and part.of(call.lse),
+            mask=call.mask and part.of(call.mask),
+            bias=call.bias and part.of(call.bias),
+            first_item=part.origin[ITEMS],
+            first_head=part.origin[HEADS],
+            position=call.position + part.origin[QUERIES],
         )
 
-
-def axis_too_wide(call: AttentionCall, keys: int, pages: int) -> int | None:
-    """The axis to cut if one of the arrays cannot be bound, when `keys` keys or `pages` pages are bound at a time."""
-    reach = call.device.capabilities.limits.binding_reach
-    rows = (ITEMS, HEADS, QUERIES)
-    # Each array, the axis along which it is bound in pieces, their size, and the axes that a cut shortens.
-    pool_axis, pool_size, pool_axes = (0, pages, (HEADS,)) if call.block_table else (2, keys, (ITEMS, HEADS))
-    arrays: tuple[tuple[Tensor | None, int, int, tuple[int, ...]], ...] = (
-        *((tensor, 0, call.q.shape[0], rows) for tensor in (call.q, call.out, call.lse)),
-        *((tensor, 3, keys, rows) for tensor in (call.mask, call.bias)),
-        *((tensor, pool_axis, pool_size, pool_axes) for tensor in (call.k, call.v)),
-    )
-    for tensor, piece_axis, piece_size, axes in arrays:
-        if tensor is None or tensor.buffer.nbytes <= reach:
-            continue
-        shape = tuple(min(size, piece_size) if axis == piece_axis else size for axis, size in enumerate(tensor.shape))
-        extent, axis = max(((shape[axis] - 1) * tensor.strides[axis], axis) for axis in axes)
-        if extent and span_of(shape, tensor.strides) * tensor.dtype.itemsize > reach:
-            return axis
-    return None
+    units = (1, call.q.shape[1] // call.k.shape[1], query_unit)
+    return map(call_for, split(call.q.shape[:3], bound, lambda part: axis_over_limit(call_for(part)), units))

@@ -2,10 +2,10 @@
 
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32
-from vkattn.integers import ceil_div, spans
+from vkattn.integers import ceil_div, round_up, spans
 from vkattn.ops.attention import launchers
 from vkattn.ops.attention.call import AttentionCall
-from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, axis_too_wide, cut
+from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, cut
 from vkattn.ops.attention.launchers import KeyPiece
 from vkattn.ops.attention.plan.splits import key_splits, keys_per_dispatch, loops_of, merge_shape
 from vkattn.ops.attention.plan.tiling import AttentionTiling
@@ -20,7 +20,11 @@ def run_fused(call: AttentionCall, tiling: AttentionTiling) -> None:
         call.position = call.q_offset
     elif call.q_offset is None:
         call.position = -queries if call.kv_lens else call.keys - queries
-    _run_part(call, tiling, _pieces(call, tiling))
+    pieces = _pieces(call, tiling)
+    for part in cut(
+        call, pieces[0].keys, pieces[0].pages, tiling.rows, lambda part: _axis_over_limit(part, tiling, pieces)
+    ):
+        _run_part(part, tiling, pieces)
 
 
 def _work_per_score(call: AttentionCall, tiling: AttentionTiling) -> int:
@@ -58,39 +62,42 @@ def _pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
     return pieces
 
 
-def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> None:
+def _work_per_key(call: AttentionCall, tiling: AttentionTiling) -> int:
+    items, heads, queries, _ = call.q.shape
+    kv_heads = call.k.shape[1]
+    return items * kv_heads * round_up(queries * heads // kv_heads, tiling.rows) * _work_per_score(call, tiling)
+
+
+def _axis_over_limit(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> int | None:
+    """The axis to cut if the call has too many workgroups, needs too much scratch memory or runs too long."""
     limits = call.device.capabilities.limits
     items, heads, queries, value_dim = call.out.shape
     group = heads // call.k.shape[1]
     parts = sum(piece.splits for piece in pieces)
-    record = launchers.record_floats(value_dim)
-    merging = merge_shape(limits, parts, value_dim)
     blocks = ceil_div(queries * group, tiling.rows)
-    work_per_key = items * call.k.shape[1] * blocks * tiling.rows * _work_per_score(call, tiling)
-
     across = blocks * ceil_div(value_dim, tiling.columns) * max(piece.splits for piece in pieces)
     if parts > 1:
-        across = max(across, queries * ceil_div(value_dim, 4 * merging.quads))
-    too_long = work_per_key * _keys_in_reach(call, tiling, pieces[0].keys) > limits.submission_work
-    scratch_bytes = (parts > 1) * items * heads * queries * parts * record * 4
-    axis: int | None = None
-    if (wide := axis_too_wide(call, pieces[0].keys, pieces[0].pages)) is not None:
-        axis = wide
-    elif items > limits.workgroup_count[2]:
-        axis = ITEMS
-    elif (heads if parts > 1 else heads // group) > limits.workgroup_count[1]:
-        axis = HEADS
-    elif across > limits.workgroup_count[0]:
-        axis = QUERIES if queries > 1 else HEADS
-    elif scratch_bytes > min(_MOST_PARTIAL_BYTES, limits.binding_reach):
-        axis = ITEMS if items > 1 else HEADS if heads > 1 else QUERIES
-    elif too_long and items * call.k.shape[1] * blocks > 1:
-        axis = ITEMS if items > 1 else HEADS if heads > group else QUERIES
-    if axis is not None and call.q.shape[axis] > 1:
-        for half in cut(call, axis, tiling.rows):
-            _run_part(half, tiling, pieces)
-        return
+        across = max(across, queries * ceil_div(value_dim, 4 * merge_shape(limits, parts, value_dim).quads))
+    scratch_bytes = (parts > 1) * items * heads * queries * parts * launchers.record_floats(value_dim) * 4
+    work = _work_per_key(call, tiling) * _keys_in_reach(call, tiling, pieces[0].keys)
+    if items > limits.workgroup_count[2]:
+        return ITEMS
+    if (heads if parts > 1 else heads // group) > limits.workgroup_count[1]:
+        return HEADS
+    if across > limits.workgroup_count[0]:
+        return QUERIES if queries > 1 else HEADS
+    if scratch_bytes > min(_MOST_PARTIAL_BYTES, limits.binding_reach):
+        return ITEMS if items > 1 else HEADS if heads > 1 else QUERIES
+    if work > limits.submission_work and items * call.k.shape[1] * blocks > 1:
+        return ITEMS if items > 1 else HEADS if heads > group else QUERIES
+    return None
 
+
+def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> None:
+    items, heads, queries, value_dim = call.out.shape
+    parts = sum(piece.splits for piece in pieces)
+    record = launchers.record_floats(value_dim)
+    work_per_key = _work_per_key(call, tiling)
     partials = Tensor.empty(call.device, (items, heads, queries, parts * record), FLOAT32) if parts > 1 else None
     first = 0
     for piece in pieces:
@@ -107,4 +114,5 @@ def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiec
         )
         first += piece.splits
     if partials is not None:
+        merging = merge_shape(call.device.capabilities.limits, parts, value_dim)
         launchers.launch_merge(partials, call.out, call.lse, merging, sinks=call.sinks, first_head=call.first_head)

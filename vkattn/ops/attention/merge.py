@@ -5,10 +5,11 @@ from typing import Any
 
 from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, refuse_host_result_in_capture, resident
 from vkattn.core.copy import copy
+from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError
-from vkattn.integers import ceil_div, halves
+from vkattn.integers import ceil_div
 from vkattn.ops.attention import launchers
 from vkattn.ops.attention.api import check_size, head_major
 from vkattn.ops.attention.plan.splits import merge_shape
@@ -66,20 +67,21 @@ def _unstack(parts: Any, name: str) -> list[ArrayLike]:
 
 def _merge(values: list[Tensor], logs: list[Tensor], out: Tensor, lse: Tensor) -> None:
     limits = out.device.capabilities.limits
-    items, heads, queries, value_dim = out.shape
+    value_dim = out.shape[3]
     record = launchers.record_floats(value_dim)
     shape = merge_shape(limits, len(values), value_dim)
-    groups = (items, heads, queries * ceil_div(value_dim, 4 * shape.quads))
-    crowded = [axis for axis in range(3) if groups[axis] > limits.workgroup_count[2 - axis]]
-    if max(lse.size * len(values) * record * 4, out.span_bytes, lse.span_bytes) > limits.binding_reach:
-        crowded += [axis for axis in range(3) if out.shape[axis] > 1]
-    if crowded and out.shape[crowded[0]] > 1:
-        for half in halves(out.shape[crowded[0]]):
-            *parts, out_half, lse_half = (tensor.narrow(crowded[0], *half) for tensor in (*values, *logs, out, lse))
-            _merge(parts[: len(values)], parts[len(values) :], out_half, lse_half)
-        return
-    partials = Tensor.empty(out.device, (items, heads, queries, len(values) * record), FLOAT32)
-    for index, (value, log) in enumerate(zip(values, logs, strict=True)):
-        copy(value, partials.narrow(3, index * record, value_dim))
-        copy(log, partials.view(lse.shape, partials.strides[:3], (index + 1) * record - 4))
-    launchers.launch_merge(partials, out, lse, shape, from_lse=True)
+
+    def axis_over_limit(part: Part) -> int | None:
+        items, heads, queries = part.shape
+        groups = (items, heads, queries * ceil_div(value_dim, 4 * shape.quads))
+        crowded = [axis for axis in range(3) if groups[axis] > limits.workgroup_count[2 - axis]]
+        if items * heads * queries * len(values) * record * 4 > limits.binding_reach:
+            crowded += [axis for axis in range(3) if part.shape[axis] > 1]
+        return crowded[0] if crowded else None
+
+    for part in split(lse.shape, [(out, range(3)), (lse, range(3))], axis_over_limit):
+        partials = Tensor.empty(out.device, (*part.shape, len(values) * record), FLOAT32)
+        for index, (value, log) in enumerate(zip(values, logs, strict=True)):
+            copy(part.of(value), partials.narrow(3, index * record, value_dim))
+            copy(part.of(log), partials.view(part.shape, partials.strides[:3], (index + 1) * record - 4))
+        launchers.launch_merge(partials, part.of(out), part.of(lse), shape, from_lse=True)

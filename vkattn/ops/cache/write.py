@@ -1,25 +1,16 @@
 """Writes new tokens into a KV cache's storage. It keeps no state: all that it reads and changes is an argument."""
 
-from typing import NamedTuple
-
 from vkattn.compiler.module import Scalar
 from vkattn.core.copy import dense
 from vkattn.core.launch import launch, row_strides, specialize
+from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FORMATS, Q8_0
-from vkattn.integers import ceil_div, halves
+from vkattn.integers import ceil_div
 
 _UNITS_EACH = 4  # that an invocation takes before another workgroup is worth it
-
-
-class _Part(NamedTuple):
-    k: Tensor
-    v: Tensor
-    k_cache: Tensor
-    v_cache: Tensor
-    first_item: int = 0
-    first_token: int = 0
-    first_slot: int = 0
+# The work is [items, heads, tokens, slots]. Only the device knows where a token lands, so each meets all slots.
+_NEW, _STORED = (0, 1, 2), (0, 1, 3)
 
 
 def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, counts: Tensor | None) -> None:
@@ -44,18 +35,23 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tens
     unit = 32 if k_cache.dtype == Q8_0 else 8
     row_units = ceil_div(head_dim, unit) + ceil_div(v.shape[3], unit)
 
-    def run(part: _Part, advance: bool) -> None:
-        part_items, heads, part_tokens, _ = part.k.shape
+    whole = {"key": (k, _NEW), "value": (v, _NEW), "key_cache": (k_cache, _STORED), "value_cache": (v_cache, _STORED)}
+
+    def too_many_items(part: Part) -> int | None:
+        return 0 if part.shape[0] > limits.workgroup_count[1] else None
+
+    def run(part: Part, advance: bool) -> None:
+        part_items, heads, part_tokens, slots = part.shape
         units = heads * part_tokens * row_units
         groups = min(ceil_div(max(units, 1), threads * _UNITS_EACH), limits.workgroup_count[0])
-        arrays = {"key": part.k, "value": part.v, "key_cache": part.k_cache, "value_cache": part.v_cache}
+        arrays = {name: part.of(*array) for name, array in whole.items()}
         push: dict[str, Scalar] = {
-            "first_item": part.first_item,
+            "first_item": part.origin[0],
             "heads": heads,
-            "first_token": part.first_token,
+            "first_token": part.origin[2],
             "tokens": part_tokens,
-            "first_slot": part.first_slot,
-            "slots": part.k_cache.shape[2],
+            "first_slot": part.origin[3],
+            "slots": slots,
             "items": items,
             "new_tokens": tokens,
             "capacity": k_cache.shape[2],
@@ -68,39 +64,11 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tens
         loops = 2 * ceil_div(units, groups * threads) + 2
         launch(device, kernel, (groups, part_items, 1), bindings, push, loops=loops, work=64 * part_items * units)
 
-    whole = _Part(k, v, k_cache, v_cache)
-    parts = _bindable(whole)
-    if len(parts) == 1 and k.shape[1] * tokens * row_units <= threads * _UNITS_EACH:
-        run(whole, advance=True)
-        return
+    shape = (*k.shape[:3], k_cache.shape[2])
+    parts = list(split(shape, list(whole.values()), too_many_items))
+    at_once = len(parts) == 1 and k.shape[1] * tokens * row_units <= threads * _UNITS_EACH
     for part in parts:
-        run(part, advance=False)
-    no_heads = [array.narrow(1, 0, 0) for array in (k, v, k_cache, v_cache)]
-    for part in _bindable(_Part(no_heads[0], no_heads[1], no_heads[2], no_heads[3])):
-        run(part, advance=True)
-
-
-def _bindable(part: _Part) -> list[_Part]:
-    """`part`, cut until the device can bind each array. Where a token lands is known only there, hence all slots."""
-    limits = part.k.device.capabilities.limits
-    arrays = (part.k, part.v, part.k_cache, part.v_cache)
-    index = max(range(4), key=lambda index: arrays[index].span_bytes)
-    widest, axis = arrays[index], 0
-    if widest.span_bytes > limits.binding_reach:
-        axis = widest.narrow(3, 0, 1).widest_axis
-    elif widest.shape[0] <= limits.workgroup_count[1]:
-        return [part]
-    if widest.shape[axis] == 1:
-        return [part]
-    cuts_source, cuts_cache = axis < 2 or index < 2, axis < 2 or index >= 2
-    parts = []
-    for start, length in halves(widest.shape[axis]):
-        k, v = (array.narrow(axis, start, length) if cuts_source else array for array in arrays[:2])
-        k_cache, v_cache = (array.narrow(axis, start, length) if cuts_cache else array for array in arrays[2:])
-        firsts = (
-            part.first_item + start * (axis == 0),
-            part.first_token + start * (not cuts_cache),
-            part.first_slot + start * (not cuts_source),
-        )
-        parts += _bindable(_Part(k, v, k_cache, v_cache, *firsts))
-    return parts
+        run(part, advance=at_once)
+    if not at_once:  # the lengths advance last, in dispatches that write no head
+        for part in split((items, 0, *shape[2:]), [], too_many_items):
+            run(part._replace(whole=shape), advance=True)
