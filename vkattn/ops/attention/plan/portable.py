@@ -22,7 +22,7 @@ def portable_tiling(
     return AttentionTiling(
         shader="portable",
         threads=threads,
-        rows=threads // across * thread_rows,
+        rows=threads // threads_per_row * thread_rows,
         keys=keys,
         columns=round_up(even_share(heads.value_dim, most_columns), max(8, 4 * threads_per_row)),
         own_constants={"THREADS_PER_ROW": threads_per_row, "STEP_DEPTH": depth, "STEP_KEYS": step_keys},
@@ -51,7 +51,7 @@ def decode_tiling(heads: Heads, threads: int, thread_keys: int, rows: int, resid
         shader="decode",
         threads=threads,
         rows=rows,
-        keys=threads // lanes * thread_keys,
+        keys=threads // threads_per_key * thread_keys,
         columns=columns,
         own_constants={"THREADS_PER_KEY": threads_per_key},
         loops_per_tile=4,
