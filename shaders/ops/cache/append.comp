@@ -1,6 +1,7 @@
-// Writes new keys and values behind each item's length in a cache, converting them, and then advances the length.
-// An invocation takes one unit of a row at a time: 8 floats, or a q8_0 block of 32.
-// Grid: (workgroups over the item's units, items). With `advance` there is one workgroup to an item.
+// Appends new keys and values to a cache, in the cache's format, at each batch item's length, and then advances it.
+// An invocation takes one chunk of a row at a time: 8 floats, or a q8_0 block of 32.
+// Grid: (workgroups over an item's chunks, items). With `advance` there is one workgroup to an item, so that a barrier
+// can order the reads of the old length before the write of the new one.
 #version 450
 #include "common.glsl"
 #include "elements.glsl"
@@ -18,7 +19,8 @@ layout(binding = 3) writeonly buffer ValueCache { uint value_cache[]; };
 layout(binding = 4) buffer Lengths { uint lengths[]; };  // one per item, then a flag: an append did not fit
 layout(binding = 5) readonly buffer Counts { int counts[]; };
 
-// Strides count elements. The arrays may be parts of the caller's: some items, heads, tokens and slots.
+// *_batch, *_head and *_row are strides, in elements. A call that was split binds only some of its items, heads, new
+// tokens and slots (the cache's token positions): first_* say where they start.
 layout(push_constant) uniform Sizes {
     uint key_offset, key_batch, key_head, key_row;
     uint value_offset, value_batch, value_head, value_row;
@@ -29,58 +31,59 @@ layout(push_constant) uniform Sizes {
     bool has_counts, advance;
 } p;
 
-const uint UNIT = 8 + 24 * uint(CACHE_FORMAT == FORMAT_Q8_0);
-const uint KEY_UNITS = CEIL_DIV(HEAD_DIM, UNIT);
-const uint VALUE_UNITS = CEIL_DIV(VALUE_DIM, UNIT);
-const uint PER_WORD = 1 + uint(CACHE_FORMAT != FORMAT_FP32) + 2 * uint(CACHE_FORMAT == FORMAT_Q8_0);
+const uint CHUNK = 8 + 24 * uint(CACHE_FORMAT == FORMAT_Q8_0);
+const uint KEY_CHUNKS = CEIL_DIV(HEAD_DIM, CHUNK);
+const uint VALUE_CHUNKS = CEIL_DIV(VALUE_DIM, CHUNK);
+const uint PER_WORD = 1 + uint(CACHE_FORMAT != FORMAT_FP32) + 2 * uint(CACHE_FORMAT == FORMAT_Q8_0);  // elements
 
 void store_word(bool is_key, uint index, uint word) {
     if (is_key) key_cache[index] = word;
     else value_cache[index] = word;
 }
 
-// As in ggml: codes are rounded away from zero against the exact scale, and the stored scale is rounded to fp16.
-void store_block(bool is_key, uint row, uint unit, float elements[UNIT]) {
-    float largest = 0;
+// Quantizes as ggml does: codes are rounded to nearest, ties away from zero, against the exact scale, and the stored
+// scale is rounded to fp16. A block with a NaN or an infinity gets a NaN scale.
+void store_q8_0_block(bool is_key, uint row, uint chunk, float elements[CHUNK]) {
+    float amax = 0;
     bool finite = true;
-    REPEAT(e, UNIT) {
-        largest = max(largest, abs(elements[e]));
+    REPEAT(e, CHUNK) {
+        amax = max(amax, abs(elements[e]));
         finite = finite && (floatBitsToUint(elements[e]) & 0x7F800000u) != 0x7F800000u;
     }
-    float scale = largest / 127, inverse = scale > 1e-37 ? 1 / scale : 0;
-    REPEAT(word, UNIT / 4) {
+    float scale = amax / 127, inverse = scale > 1e-37 ? 1 / scale : 0;
+    REPEAT(word, CHUNK / 4) {
         uint codes = 0;
         REPEAT(e, 4) {
             float code = elements[word * 4 + e] * inverse;
             codes |= (uint(int(code + 0.5 * sign(code))) & 0xFFu) << (8 * e);
         }
-        store_word(is_key, row + unit * 8 + word, codes);
+        store_word(is_key, row + chunk * 8 + word, codes);
     }
     uint bits = floatBitsToUint(scale);
-    uint rounded = (bits + 0xFFFu + ((bits >> 13) & 1u)) & ~0x1FFFu;  // fp16's digits, with fp32's range
-    store_word(is_key, row + (is_key ? KEY_UNITS : VALUE_UNITS) * 8 + unit, finite ? rounded : 0x7FC00000u);
+    uint rounded = (bits + 0xFFFu + ((bits >> 13) & 1u)) & ~0x1FFFu;  // fp16's precision, with fp32's range
+    store_word(is_key, row + (is_key ? KEY_CHUNKS : VALUE_CHUNKS) * 8 + chunk, finite ? rounded : 0x7FC00000u);
 }
 
-void write_unit(uint head, uint token, uint slot, bool is_key, uint unit) {
+void write_chunk(uint head, uint token, uint slot, bool is_key, uint chunk) {
     uint item = gl_WorkGroupID.y;
     uint from = is_key ? p.key_offset + item * p.key_batch + head * p.key_head + token * p.key_row
                        : p.value_offset + item * p.value_batch + head * p.value_head + token * p.value_row;
     uint to = is_key ? p.key_cache_offset + item * p.key_cache_batch + head * p.key_cache_head + slot * p.key_cache_row
                      : p.value_cache_offset + item * p.value_cache_batch + head * p.value_cache_head + slot * p.value_cache_row;
-    float elements[UNIT];
-    REPEAT(e, UNIT) {
-        uint column = unit * UNIT + e;
+    float elements[CHUNK];
+    REPEAT(e, CHUNK) {
+        uint column = chunk * CHUNK + e;
         if (is_key) elements[e] = column < HEAD_DIM ? LOAD_ELEMENT(key, SOURCE_FORMAT, from + column) : 0;
         else elements[e] = column < VALUE_DIM ? LOAD_ELEMENT(value, SOURCE_FORMAT, from + column) : 0;
     }
     if (CACHE_FORMAT == FORMAT_Q8_0) {
-        store_block(is_key, to / PER_WORD, unit, elements);
+        store_q8_0_block(is_key, to / PER_WORD, chunk, elements);
         return;
     }
-    REPEAT(word, UNIT / PER_WORD) {
+    REPEAT(word, CHUNK / PER_WORD) {
         vec2 pair = vec2(elements[word * PER_WORD], elements[word * PER_WORD + PER_WORD - 1]);
         uint bits = CACHE_FORMAT == FORMAT_FP32 ? floatBitsToUint(pair.x) : pack_pair(CACHE_FORMAT, pair);
-        store_word(is_key, (to + unit * UNIT) / PER_WORD + word, bits);
+        store_word(is_key, (to + chunk * CHUNK) / PER_WORD + word, bits);
     }
 }
 
@@ -90,13 +93,13 @@ void main() {
     uint count = p.has_counts ? uint(clamp(counts[item], 0, int(p.new_tokens))) : p.new_tokens;
     bool fits = length + count <= p.capacity;
 
-    const uint units = KEY_UNITS + VALUE_UNITS;
-    uint total = fits ? p.heads * p.tokens * units : 0;
+    const uint chunks = KEY_CHUNKS + VALUE_CHUNKS;
+    uint total = fits ? p.heads * p.tokens * chunks : 0;
     for (uint i = gl_GlobalInvocationID.x; i < total; i += gl_NumWorkGroups.x * gl_WorkGroupSize.x) {
-        uint unit = i % units, token = i / units % p.tokens, head = i / units / p.tokens;
+        uint chunk = i % chunks, token = i / chunks % p.tokens, head = i / chunks / p.tokens;
         uint slot = length + p.first_token + token - p.first_slot;
         if (p.first_token + token < count && slot < p.slots) {
-            write_unit(head, token, slot, unit < KEY_UNITS, unit < KEY_UNITS ? unit : unit - KEY_UNITS);
+            write_chunk(head, token, slot, chunk < KEY_CHUNKS, chunk < KEY_CHUNKS ? chunk : chunk - KEY_CHUNKS);
         }
     }
 
