@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from vkattn.core.matrices import BitOrder, MatrixOrder
+from vkattn.core.matrices import FragmentLayout, FragmentLayouts
 from vkattn.runtime.capabilities import FEATURES, Capabilities, Limits, MatrixShape
 
 _LIMITS = Limits(
@@ -59,9 +59,9 @@ DEVICES = (
     _device("lavapipe", "software", (8, 8), 2, [(8, 8, 8, "float16")], loop_iterations=65535),
 )
 
-UNKNOWN_ORDER = MatrixOrder(None, None, None)
-_NVIDIA_BITS = BitOrder(lane_bits=(1, 2, 4, 5, 6), element_bits=(0, 3, 7))
+UNKNOWN_LAYOUTS = FragmentLayouts(None, None, None)
+_NVIDIA_BITS = FragmentLayout(lane_bits=(1, 2, 4, 5, 6), element_bits=(0, 3, 7))
 
 
 def order_of(capabilities):
-    return MatrixOrder(_NVIDIA_BITS, None, _NVIDIA_BITS) if capabilities.name == "NVIDIA" else UNKNOWN_ORDER
+    return FragmentLayouts(_NVIDIA_BITS, None, _NVIDIA_BITS) if capabilities.name == "NVIDIA" else UNKNOWN_LAYOUTS

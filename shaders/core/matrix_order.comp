@@ -1,4 +1,5 @@
-// Finds which lane holds which element of a cooperative matrix: loads matrices of indices and reads them back.
+// Probes the fragment layouts, which Vulkan leaves to the driver: loads cooperative matrices whose elements are their
+// own flat indices (row × columns + column), and has each lane report the ones that it holds.
 // Grid: one workgroup of one subgroup.
 #version 450
 #include "common.glsl"
@@ -10,33 +11,33 @@ layout(constant_id = 2) const uint N = 16;
 layout(constant_id = 3) const uint K = 16;
 layout(constant_id = 4) const uint RECORD = 65;
 
-// [3, lanes, RECORD] for A, B and the sums: a lane's element count, then row × columns + column of each.
-layout(binding = 0) writeonly buffer Places { uint places[]; };
+// [3, lanes, RECORD] for A, B and the accumulator: the length of a lane's fragment, then its elements.
+layout(binding = 0) writeonly buffer FlatIndices { uint flat_indices[]; };
 
-const uint MOST = (M + K) * (K + N);
-shared Operand operand_indices[MOST];
-shared float sum_indices[M * N];
+const uint OPERAND_ELEMENTS = (M + K) * (K + N);  // enough for A or for B
+shared Operand operand_indices[OPERAND_ELEMENTS];
+shared float acc_indices[M * N];
 
 #define REPORT(which, matrix) \
     { \
         uint record = (which * gl_WorkGroupSize.x + gl_SubgroupInvocationID) * RECORD; \
-        places[record] = matrix.length(); \
-        REPEAT(e, matrix.length()) if (e + 1 < RECORD) places[record + 1 + e] = uint(float(matrix[e])); \
+        flat_indices[record] = matrix.length(); \
+        REPEAT(e, matrix.length()) if (e + 1 < RECORD) flat_indices[record + 1 + e] = uint(float(matrix[e])); \
     }
 
 void main() {
-    for (uint i = gl_LocalInvocationID.x; i < MOST; i += gl_WorkGroupSize.x) {
+    for (uint i = gl_LocalInvocationID.x; i < OPERAND_ELEMENTS; i += gl_WorkGroupSize.x) {
         operand_indices[i] = Operand(float(i));
-        if (i < M * N) sum_indices[i] = float(i);
+        if (i < M * N) acc_indices[i] = float(i);
     }
     barrier();
     MatA a;
     MatB b;
-    MatSum sums;
+    MatSum acc;
     coopMatLoad(a, operand_indices, 0, K, ROW_MAJOR);
     coopMatLoad(b, operand_indices, 0, N, ROW_MAJOR);
-    coopMatLoad(sums, sum_indices, 0, N, ROW_MAJOR);
+    coopMatLoad(acc, acc_indices, 0, N, ROW_MAJOR);
     REPORT(0, a)
     REPORT(1, b)
-    REPORT(2, sums)
+    REPORT(2, acc)
 }

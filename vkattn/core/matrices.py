@@ -1,4 +1,4 @@
-"""Which cooperative matrices to use, and how a driver spreads their elements over a subgroup."""
+"""Which cooperative matrices to use, and their fragment layouts: which lane of a subgroup holds which element."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,43 +10,50 @@ _NEEDED_FOR = {"float16": {"fp16_arithmetic"}, "bfloat16": {"bf16_matrix", "int1
 
 
 @dataclass(frozen=True)
-class BitOrder:
-    """An order in which each bit of the lane and of the element index is one bit of row × columns + column."""
+class FragmentLayout:
+    """Where the elements of each lane's fragment lie in a matrix, as a permutation of bits.
 
-    lane_bits: tuple[int, ...]  # bit i of the lane is this bit of the place
-    element_bits: tuple[int, ...]
+    An element's flat index is row × columns + column. Each of its bits is one bit of the lane's index, or of the
+    element's index in the fragment.
+    """
+
+    lane_bits: tuple[int, ...]  # bit i of the lane's index is this bit of the flat index
+    element_bits: tuple[int, ...]  # likewise for the index in the fragment
 
 
 @dataclass(frozen=True)
-class MatrixOrder:
-    """None stands for an order that `BitOrder` cannot describe, such as one that holds elements twice."""
+class FragmentLayouts:
+    """Of the A and B operands and the accumulator. None is unknown: no permutation of bits, or elements held twice."""
 
-    a: BitOrder | None
-    b: BitOrder | None
-    sums: BitOrder | None
+    a: FragmentLayout | None
+    b: FragmentLayout | None
+    acc: FragmentLayout | None
 
 
-def bit_order(places: Sequence[Sequence[int]], size: int) -> BitOrder | None:
-    """The order behind `places[lane][element]`, for a matrix of `size` elements."""
-    if sorted(place for lane in places for place in lane) != list(range(size)) or size & (size - 1):
+def fragment_layout(flat_indices: Sequence[Sequence[int]], size: int) -> FragmentLayout | None:
+    """The layout that gives `flat_indices[lane][element]`, for a matrix of `size` elements, if there is one."""
+    if sorted(index for lane in flat_indices for index in lane) != list(range(size)) or size & (size - 1):
         return None
-    lanes, elements = len(places), len(places[0])
+    lanes, elements = len(flat_indices), len(flat_indices[0])
     if lanes * elements != size:
         return None
-    order = BitOrder(
-        tuple(places[1 << bit][0].bit_length() - 1 for bit in range(lanes.bit_length() - 1)),
-        tuple(places[0][1 << bit].bit_length() - 1 for bit in range(elements.bit_length() - 1)),
+    layout = FragmentLayout(
+        tuple(flat_indices[1 << bit][0].bit_length() - 1 for bit in range(lanes.bit_length() - 1)),
+        tuple(flat_indices[0][1 << bit].bit_length() - 1 for bit in range(elements.bit_length() - 1)),
     )
-    if -1 in order.lane_bits + order.element_bits:
+    if -1 in layout.lane_bits + layout.element_bits:
         return None
     expected = [
-        [_spread(lane, order.lane_bits) | _spread(element, order.element_bits) for element in range(elements)]
+        [
+            _permute_bits(lane, layout.lane_bits) | _permute_bits(element, layout.element_bits)
+            for element in range(elements)
+        ]
         for lane in range(lanes)
     ]
-    return order if expected == [list(lane) for lane in places] else None
+    return layout if expected == [list(lane) for lane in flat_indices] else None
 
 
-def _spread(value: int, bits: Sequence[int]) -> int:
+def _permute_bits(value: int, bits: Sequence[int]) -> int:
     return sum((value >> source & 1) << target for source, target in enumerate(bits))
 
 
@@ -75,7 +82,7 @@ def matrix_shape(capabilities: Capabilities, dtype: str) -> MatrixShape | None:
         if shape.dtype == dtype
         and all(size in (8, 16, 32, 64) for size in (shape.m, shape.n, shape.k))
         and shape.k % shape.n == 0
-        and 2 <= shape.m * shape.n / matrix_subgroup_size(capabilities) <= 64  # a lane's share of the sums
+        and 2 <= shape.m * shape.n / matrix_subgroup_size(capabilities) <= 64  # elements of an accumulator's fragment
     ]
-    # With n = k one product's sums are the next one's operand.
+    # With n = k an accumulator has the shape of an A operand, so attention's scores can become P in registers.
     return min(usable, key=lambda s: (s.n != s.k, abs(s.k - 16), abs(s.m - 16), abs(s.n - 16)), default=None)

@@ -1,29 +1,35 @@
-"""Asks the driver which lane holds which element of a cooperative matrix."""
+"""Probes the driver's fragment layouts with the kernel `matrix_order`."""
 
 from vkattn.core.launch import launch, specialize
-from vkattn.core.matrices import BitOrder, MatrixOrder, bit_order, matrix_subgroup_size, required_subgroup_size
+from vkattn.core.matrices import (
+    FragmentLayout,
+    FragmentLayouts,
+    fragment_layout,
+    matrix_subgroup_size,
+    required_subgroup_size,
+)
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import UINT32
 from vkattn.runtime.capabilities import MatrixShape
 from vkattn.runtime.device import Device
 
-_UNKNOWN = MatrixOrder(None, None, None)
+_UNKNOWN = FragmentLayouts(None, None, None)
 
 
-def probe(device: Device, shape: MatrixShape) -> MatrixOrder:
-    """The element orders of `shape`, found once per device."""
-    if device.memo("matrix order is unknown", bool):
+def probe(device: Device, shape: MatrixShape) -> FragmentLayouts:
+    """The fragment layouts of `shape`, found once per device."""
+    if device.memo("fragment layouts are unknown", bool):
         return _UNKNOWN
-    return device.memo(("matrix order", shape), lambda: _measure(device, shape))
+    return device.memo(("fragment layouts", shape), lambda: _measure(device, shape))
 
 
 def assume_unknown(device: Device) -> Device:
-    """Make a newly opened device use the kernels for unknown element orders: for tests and the benchmark."""
-    device.memo("matrix order is unknown", lambda: True)
+    """Make a newly opened device use the kernels for unknown fragment layouts: for tests and the benchmark."""
+    device.memo("fragment layouts are unknown", lambda: True)
     return device
 
 
-def _measure(device: Device, shape: MatrixShape) -> MatrixOrder:
+def _measure(device: Device, shape: MatrixShape) -> FragmentLayouts:
     lanes = matrix_subgroup_size(device.capabilities)
     sizes = (shape.m * shape.k, shape.k * shape.n, shape.m * shape.n)
     record = 1 + max(sizes) // lanes
@@ -33,13 +39,13 @@ def _measure(device: Device, shape: MatrixShape) -> MatrixOrder:
         required_subgroup_size(device.capabilities),
     )
     with device.unobserved():
-        places = Tensor.empty(device, (3, lanes, record), UINT32)
-        launch(device, kernel, (1, 1, 1), {"places": places}, {}, loops=4096, work=1)
-        tables = places.numpy().tolist()
+        flat_indices = Tensor.empty(device, (3, lanes, record), UINT32)
+        launch(device, kernel, (1, 1, 1), {"flat_indices": flat_indices}, {}, loops=4096, work=1)
+        tables = flat_indices.numpy().tolist()
 
-    def order(table: list[list[int]], size: int) -> BitOrder | None:
+    def layout(table: list[list[int]], size: int) -> FragmentLayout | None:
         if any(lane[0] * lanes != size for lane in table):  # some elements are held twice
             return None
-        return bit_order([lane[1 : 1 + lane[0]] for lane in table], size)
+        return fragment_layout([lane[1 : 1 + lane[0]] for lane in table], size)
 
-    return MatrixOrder(*map(order, tables, sizes))
+    return FragmentLayouts(*map(layout, tables, sizes))

@@ -13,7 +13,7 @@ from made_up_devices import DEVICES, order_of
 
 import vkattn
 from vkattn.core import matrix_order, self_test
-from vkattn.core.matrices import BitOrder, MatrixOrder, matrix_shape, matrix_subgroup_size
+from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_shape, matrix_subgroup_size
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import BOOL, INT32
 from vkattn.ops.attention.plan import coopmat, portable
@@ -176,9 +176,9 @@ def test_tiles_suit_any_matrix_shape_and_order(sizes, subgroup, shared_bytes, di
     shape = matrix_shape(capabilities, "float16")
     assume(shape is not None)
     bits, lane_bits = data.draw(st.permutations(range(int(math.log2(shape.m * shape.n))))), int(math.log2(subgroup))
-    order = data.draw(st.sampled_from([None, BitOrder(tuple(bits[:lane_bits]), tuple(bits[lane_bits:]))]))
+    order = data.draw(st.sampled_from([None, FragmentLayout(tuple(bits[:lane_bits]), tuple(bits[lane_bits:]))]))
     heads = Heads(*dims, FP16, FP16, rows)
-    for tiling in itertools.islice(coopmat.tilings(capabilities, heads, shape, MatrixOrder(order, None, order)), 8):
+    for tiling in itertools.islice(coopmat.tilings(capabilities, heads, shape, FragmentLayouts(order, None, order)), 8):
         subgroups, spare = divmod(tiling.threads, matrix_subgroup_size(capabilities))
         assert not (spare or tiling.rows % (subgroups * shape.m) or tiling.keys % shape.k or tiling.columns % shape.n)
         assert all(0 <= value < 2**32 for value in tiling.constants.values())  # each is one 32-bit word

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from made_up_devices import DEVICES
 
 from vkattn.core.launch import specialize
-from vkattn.core.matrices import BitOrder, MatrixOrder, matrix_shape
+from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_shape
 from vkattn.dtypes import DEVICE_FLOATS, FLOAT32
 from vkattn.integers import ceil_div, round_up
 from vkattn.ops.linear.formats import BLOCK_FORMATS
-from vkattn.ops.linear.plan.lane_layout import lane_layout
+from vkattn.ops.linear.plan.fragments import fragment_constants
 from vkattn.ops.linear.plan.plans import (
     Family,
     Hardware,
@@ -29,12 +29,14 @@ from vkattn.runtime.capabilities import MatrixShape
 pytestmark = pytest.mark.once
 
 SQUARE = MatrixShape(16, 16, 16, "float16")
-NVIDIA_ROWS = BitOrder((1, 2, 4, 5, 6), (0, 3, 7))
-NVIDIA_ORDER = MatrixOrder(NVIDIA_ROWS, BitOrder((5, 6, 0, 1, 2), (4, 7, 3)), NVIDIA_ROWS)  # as probed on an H100
+NVIDIA_ROWS = FragmentLayout((1, 2, 4, 5, 6), (0, 3, 7))
+NVIDIA_LAYOUTS = FragmentLayouts(
+    NVIDIA_ROWS, FragmentLayout((5, 6, 0, 1, 2), (4, 7, 3)), NVIDIA_ROWS
+)  # as probed on an H100
 
 
 def hardware_for(capabilities):
-    layout = lane_layout(SQUARE, NVIDIA_ORDER) if capabilities.name == "NVIDIA" else None
+    layout = fragment_constants(SQUARE, NVIDIA_LAYOUTS) if capabilities.name == "NVIDIA" else None
     return Hardware(capabilities, matrix_shape(capabilities, "float16"), layout)
 
 
@@ -125,9 +127,9 @@ def test_token_counts_that_share_a_key_share_their_candidates():
     assert [plan.choice for plan in plans_for(hardware, first)] == [plan.choice for plan in plans_for(hardware, second)]
 
 
-def test_lane_layouts():
-    layout = lane_layout(SQUARE, NVIDIA_ORDER)
+def test_fragment_constants():
+    layout = fragment_constants(SQUARE, NVIDIA_LAYOUTS)
     assert (layout.lane_rows, layout.lane_depth, layout.weight_order) == (2, 4, 0x76532410)
-    assert lane_layout(SQUARE, dataclasses.replace(NVIDIA_ORDER, b=None)) is None
-    sums_in_other_lanes = dataclasses.replace(NVIDIA_ORDER, sums=NVIDIA_ORDER.b)
-    assert lane_layout(SQUARE, sums_in_other_lanes) is None
+    assert fragment_constants(SQUARE, dataclasses.replace(NVIDIA_LAYOUTS, b=None)) is None
+    sums_in_other_lanes = dataclasses.replace(NVIDIA_LAYOUTS, acc=NVIDIA_LAYOUTS.b)
+    assert fragment_constants(SQUARE, sums_in_other_lanes) is None

@@ -23,7 +23,7 @@ from vkattn.dtypes import HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.linear import noshuffle
 from vkattn.ops.linear.known_values import gives_known_values
-from vkattn.ops.linear.plan.lane_layout import lane_layout
+from vkattn.ops.linear.plan.fragments import fragment_constants
 from vkattn.ops.linear.plan.plans import Family, Hardware, LinearPlan, LinearProblem, families_for, plans, tuning_key
 from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES
 from vkattn.ops.linear.run import run_plan
@@ -147,5 +147,5 @@ def _is_trusted(device: Device, hardware: Hardware, family: Family) -> bool:
 
 def hardware_of(device: Device) -> Hardware:
     shape = matrix_shape(device.capabilities, "float16")
-    layout = None if shape is None else lane_layout(shape, matrix_order.probe(device, shape))
+    layout = None if shape is None else fragment_constants(shape, matrix_order.probe(device, shape))
     return Hardware(device.capabilities, shape, layout)

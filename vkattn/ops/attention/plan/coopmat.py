@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from vkattn.core.matrices import BitOrder, MatrixOrder, matrix_subgroup_size, required_subgroup_size
+from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_subgroup_size, required_subgroup_size
 from vkattn.dtypes import FLOAT16
 from vkattn.integers import ceil_div, even_share, round_up
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
@@ -14,34 +14,34 @@ _REGISTERS = {1: 240, 2: 190}
 _MOST_DECODE_DIM = 128  # beyond it, a step's K and V no longer fit in registers
 
 
-def works_in_registers(shape: MatrixShape, order: MatrixOrder) -> bool:
+def works_in_registers(shape: MatrixShape, order: FragmentLayouts) -> bool:
     """Whether accumulators and A operands have one fragment layout, so that scores become P in place."""
-    if shape.n != shape.k or order.sums is None or order.sums != order.a:
+    if shape.n != shape.k or order.acc is None or order.acc != order.a:
         return False
-    row_bits = _row_bits(shape, order.sums)
+    row_bits = _row_bits(shape, order.acc)
     return not row_bits or row_bits[-1] - row_bits[0] == len(row_bits) - 1
 
 
-def _row_bits(shape: MatrixShape, lanes: BitOrder) -> list[int]:
+def _row_bits(shape: MatrixShape, lanes: FragmentLayout) -> list[int]:
     """The bits of an element's index that choose its row."""
     return [index for index, bit in enumerate(lanes.element_bits) if 2**bit >= shape.n]
 
 
-def _relayout_order(shape: MatrixShape, subgroup: int) -> BitOrder:
+def _relayout_order(shape: MatrixShape, subgroup: int) -> FragmentLayout:
     """The layout that matrices get through shared memory: a lane has adjacent columns of as few rows as can be."""
     bits = tuple(range((shape.m * shape.n).bit_length() - 1))
     element_bits = len(bits) - (subgroup.bit_length() - 1)
-    return BitOrder(bits[element_bits:], bits[:element_bits])
+    return FragmentLayout(bits[element_bits:], bits[:element_bits])
 
 
 def _nibbles(bits: Sequence[int]) -> int:
     return sum(bit << 4 * index for index, bit in enumerate(bits))
 
 
-def _fragment_constants(shape: MatrixShape, order: MatrixOrder, subgroup: int) -> dict[str, int]:
+def _fragment_constants(shape: MatrixShape, order: FragmentLayouts, subgroup: int) -> dict[str, int]:
     """Those of shaders/ops/attention/matrix_fragments.glsl."""
     in_registers = works_in_registers(shape, order)
-    lanes = order.sums if in_registers and order.sums else _relayout_order(shape, subgroup)
+    lanes = order.acc if in_registers and order.acc else _relayout_order(shape, subgroup)
     return {
         "M": shape.m,
         "N": shape.n,
@@ -63,7 +63,7 @@ def tiling(
     capabilities: Capabilities,
     heads: Heads,
     shape: MatrixShape,
-    order: MatrixOrder,
+    order: FragmentLayouts,
     subgroups: int,
     row_tiles: int,
     keys: int,
@@ -106,7 +106,7 @@ def tiling(
 
 
 def tilings(
-    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: FragmentLayouts
 ) -> Iterator[AttentionTiling]:
     """Best first. They may not all fit the device."""
     subgroup = matrix_subgroup_size(capabilities)
@@ -141,13 +141,13 @@ def tilings(
 
 
 def decode_tiling(
-    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder, subgroups: int, key_tiles: int
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: FragmentLayouts, subgroups: int, key_tiles: int
 ) -> AttentionTiling:
-    assert order.b is not None and order.sums is not None
+    assert order.b is not None and order.acc is not None
     subgroup = matrix_subgroup_size(capabilities)
     lane_rows, lane_columns = divmod(sum(2**bit for bit in order.b.lane_bits), shape.n)
     # If the second half of each fragment is the lower half of the rows, and no row is there, leave it out.
-    rows, element_bits = shape.m, list(order.sums.element_bits)
+    rows, element_bits = shape.m, list(order.acc.element_bits)
     while rows // 2 >= heads.rows and len(element_bits) > 1 and 2 ** element_bits.pop() == rows // 2 * shape.n:
         rows //= 2
     return AttentionTiling(
@@ -171,7 +171,7 @@ def decode_tiling(
 
 
 def decode_tilings(
-    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: MatrixOrder
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: FragmentLayouts
 ) -> Iterator[AttentionTiling]:
     """Best first; none where the element orders or the head size rule this form out."""
     if not works_in_registers(shape, order) or order.b is None or shape.n > 16:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vkattn.core.matrices import MatrixOrder, matrix_shape
+from vkattn.core.matrices import FragmentLayouts, matrix_shape
 from vkattn.dtypes import BFLOAT16, FLOAT16, Q8_0, DType
 from vkattn.ops.attention.plan import coopmat, portable
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
@@ -39,7 +39,7 @@ def auto_routes(capabilities: Capabilities, queries: int, group: int, q_dtype: D
 
 
 def fitting_tilings(
-    capabilities: Capabilities, route: str, heads: Heads, matrices: tuple[MatrixShape, MatrixOrder] | None
+    capabilities: Capabilities, route: str, heads: Heads, matrices: tuple[MatrixShape, FragmentLayouts] | None
 ) -> Iterator[AttentionTiling]:
     """The route's tiles that the device can hold, best first. `matrices` are those for the heads, if there are any."""
     if route == "portable":

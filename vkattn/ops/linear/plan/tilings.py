@@ -10,7 +10,7 @@ from vkattn.dtypes import DType
 from vkattn.integers import ceil_div
 from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD
 from vkattn.ops.linear.launchers import LinearTiling
-from vkattn.ops.linear.plan.lane_layout import LaneLayout
+from vkattn.ops.linear.plan.fragments import FragmentConstants
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 _NVIDIA = 0x10DE
@@ -50,7 +50,7 @@ class LinearProblem(NamedTuple):
 class Hardware(NamedTuple):
     capabilities: Capabilities
     shape: MatrixShape | None
-    layout: LaneLayout | None
+    layout: FragmentConstants | None
 
     @property
     def is_software(self) -> bool:
@@ -68,7 +68,7 @@ class Hardware(NamedTuple):
         return self.shape
 
     @property
-    def known_layout(self) -> LaneLayout:
+    def known_layout(self) -> FragmentConstants:
         assert self.layout is not None
         return self.layout
 

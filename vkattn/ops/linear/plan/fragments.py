@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vkattn.core.matrices import BitOrder, MatrixOrder
+from vkattn.core.matrices import FragmentLayout, FragmentLayouts
 from vkattn.runtime.capabilities import MatrixShape
 
 _MOST_PLACES = 256  # an order is eight nibbles
 _MOST_PER_LANE = 8  # rows, or columns, of one weight matrix
 
 
-class LaneLayout(NamedTuple):
+class FragmentConstants(NamedTuple):
     """The constants of shaders/ops/linear/lanes.glsl that have these names."""
 
     weight_order: int
@@ -20,9 +20,9 @@ class LaneLayout(NamedTuple):
     lane_depth: int
 
 
-def lane_layout(shape: MatrixShape, order: MatrixOrder) -> LaneLayout | None:
+def fragment_constants(shape: MatrixShape, order: FragmentLayouts) -> FragmentConstants | None:
     """Rows, columns and tokens are renumbered, alike in all three matrices, so that a lane has consecutive ones."""
-    weights, tokens, sums = order.a, order.b, order.sums
+    weights, tokens, sums = order.a, order.b, order.acc
     if not (weights and tokens and sums) or max(shape.m * shape.k, shape.k * shape.n, shape.m * shape.n) > _MOST_PLACES:
         return None
     k_bits, n_bits = shape.k.bit_length() - 1, shape.n.bit_length() - 1
@@ -38,15 +38,15 @@ def lane_layout(shape: MatrixShape, order: MatrixOrder) -> LaneLayout | None:
         return None
     token = {old: new for new, old in enumerate(bit for bit in sums.element_bits + sums.lane_bits if bit < n_bits)}
     orders = _nibbles(weights, row, column), _nibbles(tokens, column, token), _nibbles(sums, row, token)
-    return LaneLayout(*orders, lane_rows, lane_depth)
+    return FragmentConstants(*orders, lane_rows, lane_depth)
 
 
-def _lane_rows(order: BitOrder, column_bits: int) -> dict[int, int]:
+def _lane_rows(order: FragmentLayout, column_bits: int) -> dict[int, int]:
     """The bits of the lane that are bits of the matrix's row, and which."""
     return {source: bit - column_bits for source, bit in enumerate(order.lane_bits) if bit >= column_bits}
 
 
-def _nibbles(order: BitOrder, row: Mapping[int, int], column: Mapping[int, int]) -> int:
+def _nibbles(order: FragmentLayout, row: Mapping[int, int], column: Mapping[int, int]) -> int:
     places = (
         column[bit] if bit < len(column) else len(column) + row[bit - len(column)]
         for bit in order.element_bits + order.lane_bits
