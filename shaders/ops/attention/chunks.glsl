@@ -1,14 +1,14 @@
 // Reads Q, K and V in chunks of 8 elements, in any format. A chunk stays packed until it is used, so that a load
 // can be in flight while other work runs. Include problem.glsl first.
 
-layout(binding = 3) readonly buffer QueryVectors { uvec4 query_vectors[]; };
+layout(binding = 2) readonly buffer QueryVectors { uvec4 query_vectors[]; };
 #ifndef KV_ACCESS
 #define KV_ACCESS readonly
 #endif
-layout(binding = 4) KV_ACCESS buffer KeyVectors { uvec4 key_vectors[]; };
-layout(binding = 5) KV_ACCESS buffer ValueVectors { uvec4 value_vectors[]; };
-layout(binding = 4) KV_ACCESS buffer KeyCodes { uvec2 key_codes[]; };
-layout(binding = 5) KV_ACCESS buffer ValueCodes { uvec2 value_codes[]; };
+layout(binding = 3) KV_ACCESS buffer KeyVectors { uvec4 key_vectors[]; };
+layout(binding = 4) KV_ACCESS buffer ValueVectors { uvec4 value_vectors[]; };
+layout(binding = 3) KV_ACCESS buffer KeyCodes { uvec2 key_codes[]; };
+layout(binding = 4) KV_ACCESS buffer ValueCodes { uvec2 value_codes[]; };
 
 const uint KEY_CHUNKS = CEIL_DIV(HEAD_DIM, 8);
 const uint VALUE_CHUNKS = CEIL_DIV(VALUE_DIM, 8);
@@ -81,7 +81,7 @@ Slot slot_of(int key_index) {
     if (HAS_LEFT_BOUND) key_index = max(key_index, visible_keys(row_at(first_row)).x);
     key_index = min(key_index, keys_end - 1);
     if (PAGE_SIZE == 0) return Slot(item, uint(key_index), true);
-    uint page = uint(clamp(page_of(key_index), 0, extras.pages - 1));
+    uint page = uint(clamp(page_of(key_index), 0, parameters.pages - 1));
     return Slot(page, uint(p.first_key + key_index) % max(PAGE_SIZE, 1), is_bound(key_index));
 }
 

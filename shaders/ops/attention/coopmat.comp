@@ -8,7 +8,7 @@
 #include "matrix_problem.glsl"
 #include "matrix_tiles.glsl"
 
-layout(constant_id = 40) const bool HAS_FAST_PATH = true;
+layout(constant_id = 39) const bool HAS_FAST_PATH = true;
 
 const uint SUBGROUP_ROWS = BLOCK_ROWS / SUBGROUPS;
 const uint ROW_TILES = SUBGROUP_ROWS / M;
@@ -69,7 +69,7 @@ vec2 mask_range(int tile) {
     vec2 range = vec2(0);
     if (HAS_PADDING_MASK) REPEAT(i, CEIL_DIV(TILE_KEYS, SUBGROUP)) {
         int key_index = tile + int((i * SUBGROUP + gl_SubgroupInvocationID) % TILE_KEYS);
-        float term = mask_term(p.mask_offset + item * extras.mask_strides.x, key_index);
+        float term = mask_term(p.side0_offset + item * parameters.mask_strides.x, key_index);
         range = i == 0 ? vec2(term) : vec2(min(range.x, term), max(range.y, term));
     }
     return range;

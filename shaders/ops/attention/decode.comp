@@ -7,7 +7,7 @@
 #include "masking.glsl"
 #include "chunks.glsl"
 
-layout(constant_id = 27) const uint THREADS_PER_KEY = 16;  // a multiple of 4
+layout(constant_id = 26) const uint THREADS_PER_KEY = 16;  // a multiple of 4
 
 const uint KEY_GROUPS = THREADS / THREADS_PER_KEY;
 const uint THREAD_KEYS = TILE_KEYS / KEY_GROUPS;

@@ -9,10 +9,10 @@
 
 // The layout of a B operand, in the form of LANE_BITS and ELEMENT_BITS. The masks mark the bits of an element's row
 // and column that come from the lane's index.
-layout(constant_id = 36) const uint B_LANE_BITS = 0x21065;
-layout(constant_id = 37) const uint B_ELEMENT_BITS = 0x374;
-layout(constant_id = 38) const uint B_ROW_MASK = 6;
-layout(constant_id = 39) const uint B_COLUMN_MASK = 7;
+layout(constant_id = 35) const uint B_LANE_BITS = 0x21065;
+layout(constant_id = 36) const uint B_ELEMENT_BITS = 0x374;
+layout(constant_id = 37) const uint B_ROW_MASK = 6;
+layout(constant_id = 38) const uint B_COLUMN_MASK = 7;
 
 #define POPCOUNT(x) (((x) & 1) + ((x) >> 1 & 1) + ((x) >> 2 & 1) + ((x) >> 3 & 1))  // N = K is at most 16
 const uint ROW_LANES = 1 << POPCOUNT(B_ROW_MASK);

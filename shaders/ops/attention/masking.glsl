@@ -2,6 +2,7 @@
 
 const bool HAS_MASK = MASK_FORMAT != FORMAT_NONE;
 const bool HAS_BIAS = BIAS_FORMAT != FORMAT_NONE;
+const bool HAS_ALIBI = PLACE_OF(TABLE_SLOPES) != ABSENT;
 // Without these, the score of a visible key is just the scaled product.
 bool scores_are_modified() {
     return HAS_SOFTCAP || HAS_ALIBI || HAS_BIAS || PART_OF_POOL || (HAS_MASK && !MASK_IS_PER_KEY);
@@ -18,16 +19,16 @@ struct RowTerms {
 uint start_in(uvec4 strides, Row row) { return row.item * strides.x + row.head * strides.y + row.query * strides.z; }
 
 RowTerms terms_of(Row row) {
-    return RowTerms(visible_keys(row), position_of(row), HAS_ALIBI ? alibi_slopes[p.first_head + row.head] : 0,
-                    HAS_MASK ? p.mask_offset + start_in(extras.mask_strides, row) : 0,
-                    HAS_BIAS ? p.bias_offset + start_in(extras.bias_strides, row) : 0);
+    return RowTerms(visible_keys(row), position_of(row), HAS_ALIBI ? table_float(TABLE_SLOPES, row.head) : 0,
+                    HAS_MASK ? p.side0_offset + start_in(parameters.mask_strides, row) : 0,
+                    HAS_BIAS ? p.side1_offset + start_in(parameters.bias_strides, row) : 0);
 }
 
 // The mask as a term of the score.
 float mask_term(uint start, int key_index) {
-    uint index = start + uint(min(key_index, key_count - 1)) * extras.mask_strides.w;
-    if (MASK_FORMAT == FORMAT_BOOL) return LOAD_BOOL(mask, index) ? 0 : HIDDEN;
-    return LOAD_ELEMENT(mask, MASK_FORMAT, index);
+    uint index = start + uint(min(key_index, key_count - 1)) * parameters.mask_strides.w;
+    if (MASK_FORMAT == FORMAT_BOOL) return LOAD_BOOL(side0, index) ? 0 : HIDDEN;
+    return LOAD_ELEMENT(side0, MASK_FORMAT, index);
 }
 
 // Not to be fused with the subtraction of row_max: for huge scores the rounding error alone would overflow exp.
@@ -44,8 +45,8 @@ float score_of(float product, RowTerms terms, int key_index) {
         score = capped;
     }
     if (HAS_BIAS) {
-        uint index = terms.bias_start + uint(min(key_index, key_count - 1)) * extras.bias_strides.w;
-        float term = LOAD_ELEMENT(bias, BIAS_FORMAT, index);
+        uint index = terms.bias_start + uint(min(key_index, key_count - 1)) * parameters.bias_strides.w;
+        float term = LOAD_ELEMENT(side1, BIAS_FORMAT, index);
         hidden = hidden || term < LOWEST;
         score += term;
     }

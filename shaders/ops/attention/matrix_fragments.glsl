@@ -5,14 +5,14 @@
 // are brought into it through shared memory.
 #extension GL_KHR_shader_subgroup_shuffle : require
 
-layout(constant_id = 30) const uint SUBGROUP = 32;
-layout(constant_id = 31) const bool IN_REGISTERS = true;
+layout(constant_id = 29) const uint SUBGROUP = 32;
+layout(constant_id = 30) const bool IN_REGISTERS = true;
 // An element's flat index is row × N + column. Each of its bits comes from one bit of the lane's index, or of the
 // element's index in the fragment. Nibble i says which bit of the flat index their bit i becomes.
-layout(constant_id = 32) const uint LANE_BITS = 0x65421;
-layout(constant_id = 33) const uint ELEMENT_BITS = 0x730;
-layout(constant_id = 34) const uint LANE_ROWS = 2;  // the rows that a fragment touches
-layout(constant_id = 35) const uint ROW_SHIFT = 2;
+layout(constant_id = 31) const uint LANE_BITS = 0x65421;
+layout(constant_id = 32) const uint ELEMENT_BITS = 0x730;
+layout(constant_id = 33) const uint LANE_ROWS = 2;  // the rows that a fragment touches
+layout(constant_id = 34) const uint ROW_SHIFT = 2;
 
 const uint SUBGROUPS = THREADS / SUBGROUP;
 const uint ELEMENTS = M * N / SUBGROUP;

@@ -5,9 +5,9 @@
 #include "masking.glsl"
 #include "chunks.glsl"
 
-layout(constant_id = 27) const uint M = 16;
-layout(constant_id = 28) const uint N = 16;
-layout(constant_id = 29) const uint K = 16;
+layout(constant_id = 26) const uint M = 16;
+layout(constant_id = 27) const uint N = 16;
+layout(constant_id = 28) const uint K = 16;
 
 #include "matrix_fragments.glsl"
 

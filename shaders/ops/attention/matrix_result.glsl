@@ -1,7 +1,7 @@
 // Stores the rows of coopmat.comp.
 
 layout(binding = 0) writeonly buffer ResultVectors { uvec4 result_vectors[]; };
-layout(constant_id = 39) const bool RESULT_IN_CHUNKS = true;
+layout(constant_id = 38) const bool RESULT_IN_CHUNKS = true;
 
 shared float row_factor[SUBGROUPS * M];
 

@@ -1,9 +1,9 @@
 // Brings Q, K and V to shared memory as matrix operands. K and V are fetched into registers and staged in
 // shared memory in separate steps, so that the loads are in flight while a product runs.
 
-layout(constant_id = 36) const uint LOADERS_PER_ROW = 8;
-layout(constant_id = 37) const uint STAGED_Q_TILES = 4;  // matrices along Q's depth that are staged at a time
-layout(constant_id = 38) const uint STAGED_ACC_TILES = 4;   // accumulators per subgroup that are staged at a time
+layout(constant_id = 35) const uint LOADERS_PER_ROW = 8;
+layout(constant_id = 36) const uint STAGED_Q_TILES = 4;  // matrices along Q's depth that are staged at a time
+layout(constant_id = 37) const uint STAGED_ACC_TILES = 4;   // accumulators per subgroup that are staged at a time
 
 // A GPU needs these loops unrolled, to keep Q in registers. For a large head, lavapipe would compile for minutes.
 #ifdef ROLLED

@@ -7,7 +7,7 @@ layout(push_constant) uniform Problem {
     uint partials_offset, partials_batch, partials_head, partials_row;
     uint result_offset, result_batch, result_head, result_row;
     uint lse_offset, lse_batch, lse_head;
-    uint first_head;
+    uint sinks_offset;
     uint parts;
 } p;
 
@@ -17,7 +17,11 @@ layout(constant_id = 8) const uint THREADS_PER_QUAD = 16;
 layout(constant_id = 9) const uint PARTS_IN_FLIGHT = 4;
 layout(constant_id = 10) const bool FROM_LSE = false;  // the parts are finished results, with their LSE as row_max
 
+layout(binding = 2) readonly buffer Sinks { float sinks[]; };
 layout(binding = 3) readonly buffer Partials { vec4 partials[]; };
+
+float sink_of(Row row) { return sinks[p.sinks_offset + row.head]; }
+uint lse_index(Row row) { return row.item * p.lse_batch + row.head * p.lse_head + row.query; }
 
 const uint QUADS = THREADS / THREADS_PER_QUAD;
 const uint SLICES = CEIL_DIV(VALUE_DIM, QUADS * 4);

@@ -7,9 +7,9 @@
 #include "masking.glsl"
 #include "chunks.glsl"
 
-layout(constant_id = 27) const uint THREADS_PER_ROW = 16;
-layout(constant_id = 28) const uint STEP_DEPTH = 16;  // a multiple of 8
-layout(constant_id = 29) const uint STEP_KEYS = 16;
+layout(constant_id = 26) const uint THREADS_PER_ROW = 16;
+layout(constant_id = 27) const uint STEP_DEPTH = 16;  // a multiple of 8
+layout(constant_id = 28) const uint STEP_KEYS = 16;
 
 const uint ROW_QUADS = BLOCK_ROWS * THREADS_PER_ROW / THREADS / 4;
 const uint THREAD_ROWS = ROW_QUADS * 4;

@@ -9,64 +9,50 @@
 #define MAX_OF(a, b) ((a) > (b) ? (a) : (b))
 
 // Strides count elements. Large calls are cut up by the host, so the arrays may be parts of the caller's.
+// Every device takes 32 words, and these are 28. What only an option needs goes in side_inputs.glsl instead.
 layout(push_constant) uniform Problem {
     uint query_offset, query_batch, query_head, query_row;
     uint key_offset, key_batch, key_head, key_row;  // with pages, the batch stride leads from page to page
     uint value_offset, value_batch, value_head, value_row;
     uint result_offset, result_batch, result_head, result_row;
-    uint lse_offset, lse_batch, lse_head;
-    uint mask_offset, bias_offset;
-    uint first_item, first_head;  // of this part, for the arrays that have one entry per item or head
+    uint lse_offset, side0_offset, side1_offset;
     uint rows;
-    int first_key, keys;
+    int first_key, keys, all_keys;  // this dispatch takes `keys` of the call's `all_keys`
     int position;  // of the first query; see POSITIONS
     int window_left, window_right;  // causality is a right bound of 0
-    uint splits;
     float scale, softcap;
 } p;
 
 #include "result.glsl"
+#include "side_inputs.glsl"
 
 const uint POSITIONS_FIXED = 0;
 const uint POSITIONS_FROM_LENGTHS = 1;  // add the item's key count
 const uint POSITIONS_PER_ITEM = 2;      // add the item's q_offset
 
-layout(constant_id = 8) const uint HEAD_DIM = 128;
-layout(constant_id = 9) const uint GROUP = 1;
-layout(constant_id = 10) const uint QUERY_FORMAT = FORMAT_FP16;
-layout(constant_id = 11) const uint KV_FORMAT = FORMAT_FP16;
-layout(constant_id = 12) const bool QUERY_IN_CHUNKS = true;  // rows start and end on multiples of 8 elements
-layout(constant_id = 13) const bool KV_IN_CHUNKS = true;
-layout(constant_id = 14) const uint POSITIONS = POSITIONS_FIXED;
-layout(constant_id = 15) const bool HAS_LENGTHS = false;
+layout(constant_id = 9) const uint HEAD_DIM = 128;
+layout(constant_id = 10) const uint GROUP = 1;
+layout(constant_id = 11) const uint QUERY_FORMAT = FORMAT_FP16;
+layout(constant_id = 12) const uint KV_FORMAT = FORMAT_FP16;
+layout(constant_id = 13) const bool QUERY_IN_CHUNKS = true;  // rows start and end on multiples of 8 elements
+layout(constant_id = 14) const bool KV_IN_CHUNKS = true;
+layout(constant_id = 15) const uint POSITIONS = POSITIONS_FIXED;
 layout(constant_id = 16) const bool HAS_LEFT_BOUND = false;
 layout(constant_id = 17) const bool HAS_SOFTCAP = false;
-layout(constant_id = 18) const bool HAS_ALIBI = false;
-layout(constant_id = 19) const uint MASK_FORMAT = FORMAT_NONE;
-layout(constant_id = 20) const bool MASK_IS_PER_KEY = false;  // the same for every head and query
-layout(constant_id = 21) const uint BIAS_FORMAT = FORMAT_NONE;
-layout(constant_id = 22) const uint PAGE_SIZE = 0;  // 0 for no pages
-layout(constant_id = 23) const bool PART_OF_POOL = false;  // the pool is too large to bind: other pages are hidden
-layout(constant_id = 24) const uint BLOCK_ROWS = 64;
-layout(constant_id = 25) const uint TILE_KEYS = 64;
-layout(constant_id = 26) const uint SLICE_COLUMNS = 128;
+layout(constant_id = 18) const uint MASK_FORMAT = FORMAT_NONE;
+layout(constant_id = 19) const bool MASK_IS_PER_KEY = false;  // the same for every head and query
+layout(constant_id = 20) const uint BIAS_FORMAT = FORMAT_NONE;
+layout(constant_id = 21) const uint PAGE_SIZE = 0;  // 0 for no pages
+layout(constant_id = 22) const bool PART_OF_POOL = false;  // the pool is too large to bind: other pages are hidden
+layout(constant_id = 23) const uint BLOCK_ROWS = 64;
+layout(constant_id = 24) const uint TILE_KEYS = 64;
+layout(constant_id = 25) const uint SLICE_COLUMNS = 128;
 
-layout(binding = 3) readonly buffer Query { uint query[]; };
-layout(binding = 4) readonly buffer Key { uint key[]; };
-layout(binding = 5) readonly buffer Value { uint value[]; };
-layout(binding = 6) readonly buffer Mask { uint mask[]; };
-layout(binding = 7) readonly buffer Bias { uint bias[]; };
-layout(binding = 8) readonly buffer Lengths { int kv_lens[]; };
-layout(binding = 9) readonly buffer Positions { int q_offsets[]; };
-layout(binding = 10) readonly buffer Slopes { float alibi_slopes[]; };
-layout(binding = 11) readonly buffer Table { int block_table[]; };
-// What does not fit in 128 bytes of push constants. Plain calls never read it.
-layout(binding = 12) readonly buffer Extras {
-    uvec4 mask_strides, bias_strides;
-    uint table_stride;
-    int first_page, pages;
-} extras;
+layout(binding = 2) readonly buffer Query { uint query[]; };
+layout(binding = 3) readonly buffer Key { uint key[]; };
+layout(binding = 4) readonly buffer Value { uint value[]; };
 
+const bool HAS_LENGTHS = PLACE_OF(TABLE_KV_LENS) != ABSENT;
 const uint SLICES = CEIL_DIV(VALUE_DIM, SLICE_COLUMNS);
 const int MAX_POSITION = 1 << 29;
 const uint L2_ELEMENTS = 1 << 24;  // of K and V; about what a large GPU's L2 cache holds
@@ -80,6 +66,9 @@ Row row_at(uint row) {
     row = min(row, p.rows - 1);  // spare rows repeat the last one, and are not stored
     return Row(item, kv_head * GROUP + row % GROUP, row / GROUP);
 }
+
+float sink_of(Row row) { return table_float(TABLE_SINKS, row.head); }
+uint lse_index(Row row) { return row.item * parameters.lse_batch + row.head * parameters.lse_head + row.query; }
 
 int position_of(Row row) { return first_position + int(row.query); }
 
@@ -112,12 +101,12 @@ void find_work() {
     split = PARTIAL ? block / blocks : 0;
     first_row = (blocks - 1 - (block - split * blocks)) * BLOCK_ROWS;
 
-    int length = HAS_LENGTHS ? clamp(kv_lens[p.first_item + item], 0, MAX_POSITION) : 0;
+    int length = HAS_LENGTHS ? clamp(table_int(TABLE_KV_LENS, item), 0, p.all_keys) : 0;
     key_count = HAS_LENGTHS ? clamp(length - p.first_key, 0, p.keys) : p.keys;
     first_position = p.position - p.first_key;
     if (POSITIONS == POSITIONS_FROM_LENGTHS) first_position += length;
     if (POSITIONS == POSITIONS_PER_ITEM) {
-        first_position += clamp(q_offsets[p.first_item + item], -MAX_POSITION, MAX_POSITION);
+        first_position += clamp(table_int(TABLE_Q_OFFSETS, item), -MAX_POSITION, MAX_POSITION);
     }
 
     const int tile = int(TILE_KEYS);
@@ -125,7 +114,8 @@ void find_work() {
     keys_end = visible_keys(row_at(first_row + BLOCK_ROWS - 1)).y;
     if (PARTIAL) {
         uint tiles = uint(CEIL_DIV(max(keys_end - keys_begin, 0), tile));
-        uint each = tiles / p.splits, spare = tiles % p.splits;
+        uint splits = gl_NumWorkGroups.x / (blocks * SLICES);
+        uint each = tiles / splits, spare = tiles % splits;
         keys_begin += int(split * each + min(split, spare)) * tile;
         keys_end = min(keys_end, keys_begin + int(each + uint(split < spare)) * tile);
     }
@@ -133,8 +123,8 @@ void find_work() {
 
 // The page that holds a key, counted in the bound part of the pool.
 int page_of(int key_index) {
-    uint entry = (p.first_item + item) * extras.table_stride + uint(p.first_key + key_index) / max(PAGE_SIZE, 1);
-    return block_table[entry] - extras.first_page;
+    uint entry = item * parameters.pages_per_item + uint(p.first_key + key_index) / max(PAGE_SIZE, 1);
+    return table_int(TABLE_PAGES, entry) - parameters.first_page;
 }
 
-bool is_bound(int key_index) { return !PART_OF_POOL || uint(page_of(key_index)) < uint(extras.pages); }
+bool is_bound(int key_index) { return !PART_OF_POOL || uint(page_of(key_index)) < uint(parameters.pages); }

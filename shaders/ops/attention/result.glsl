@@ -1,6 +1,5 @@
 // Where a row of attention ends: its result and LSE, or a partial result for merge.comp.
-// The including shader's push constants have result_offset, result_batch, result_head, result_row, lse_offset,
-// lse_batch, lse_head and first_head.
+// The including shader's push constants have result_offset, result_batch, result_head, result_row and lse_offset.
 #include "elements.glsl"
 #include "softmax.glsl"
 
@@ -15,7 +14,6 @@ layout(constant_id = 7) const bool HAS_SINKS = false;
 
 layout(binding = 0) buffer Result { uint result[]; };
 layout(binding = 1) writeonly buffer Lse { float lse[]; };
-layout(binding = 2) readonly buffer Sinks { float sinks[]; };
 
 // A partial result is fp32: the accumulator P·V, padded to whole vectors, then row_max and row_sum.
 // An LSE would not do, since beside a score of LOWEST it no longer tells how many keys there were.
@@ -25,6 +23,10 @@ const uint RECORD = RECORD_VALUES + 4;
 struct Row {
     uint item, head, query;
 };
+
+// The including shader defines these.
+float sink_of(Row row);
+uint lse_index(Row row);
 
 uint result_start(Row row, uint split) {
     return p.result_offset + row.item * p.result_batch + row.head * p.result_head + row.query * p.result_row +
@@ -42,15 +44,14 @@ float finish_row(Row row, uint start, float row_max, float row_sum, bool writer)
     }
     float rescale = row_sum == 0 ? 0 : 1;
     if (HAS_SINKS) {
-        float sink = sinks[p.first_head + row.head];
+        float sink = sink_of(row);
         float new_max = max(row_max, sink);
         rescale *= prob_of(row_max, new_max);
         row_sum = row_sum * rescale + prob_of(sink, new_max);
         row_max = new_max;
     }
     if (HAS_LSE && writer) {
-        lse[p.lse_offset + row.item * p.lse_batch + row.head * p.lse_head + row.query] =
-            row_sum == 0 ? MINUS_INFINITY : row_max + log(row_sum);
+        lse[p.lse_offset + lse_index(row)] = row_sum == 0 ? MINUS_INFINITY : row_max + log(row_sum);
     }
     return row_sum == 0 ? 0 : rescale / row_sum;
 }

@@ -1,6 +1,7 @@
 """An attention call once its arguments are checked and on the device. Every route takes one."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vkattn.core.tensor import Tensor
 from vkattn.runtime.device import Device
@@ -27,10 +28,8 @@ class AttentionCall:
     sinks: Tensor | None = None  # fp32 [H]
     alibi_slopes: Tensor | None = None  # fp32 [H]
     block_table: Tensor | None = None  # int32 [B, pages per item]
-    # A large call is cut into parts. These say where this one starts, for the arrays that are not cut.
-    first_item: int = 0
-    first_head: int = 0
-    position: int = 0  # of its first query, less what `q_offset` or `kv_lens` add on the device
+    # Of the first query, less what `q_offset` or `kv_lens` add on the device. A large call is cut into parts.
+    position: int = 0
 
     @property
     def keys(self) -> int:
@@ -40,3 +39,13 @@ class AttentionCall:
     def bounds(self) -> tuple[int | None, int | None]:
         """The window, with causality as a right bound."""
         return self.window[0], 0 if self.causal else self.window[1]
+
+
+class KeyPiece(NamedTuple):
+    """The keys that one dispatch takes. With pages, only those in the given pages of the pool."""
+
+    first_key: int
+    keys: int
+    splits: int
+    first_page: int = 0
+    pages: int = 0

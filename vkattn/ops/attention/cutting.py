@@ -23,17 +23,24 @@ def cut(
     def call_for(part: Part) -> AttentionCall:
         if part.shape == part.whole:
             return call
+
+        def cut_along(array: Tensor | None, *axes: int) -> Tensor | None:
+            return None if array is None else part.of(array, axes)
+
         return dataclasses.replace(
             call,
             q=part.of(call.q),
             k=part.of(call.k, kv_axes),
             v=part.of(call.v, kv_axes),
             out=part.of(call.out),
-            lse=call.lse and part.of(call.lse),
-            mask=call.mask and part.of(call.mask),
-            bias=call.bias and part.of(call.bias),
-            first_item=part.origin[ITEMS],
-            first_head=part.origin[HEADS],
+            lse=cut_along(call.lse, *_ROWS),
+            mask=cut_along(call.mask, *_ROWS),
+            bias=cut_along(call.bias, *_ROWS),
+            q_offset=cut_along(call.q_offset, ITEMS) if isinstance(call.q_offset, Tensor) else call.q_offset,
+            kv_lens=cut_along(call.kv_lens, ITEMS),
+            block_table=cut_along(call.block_table, ITEMS),
+            sinks=cut_along(call.sinks, HEADS),
+            alibi_slopes=cut_along(call.alibi_slopes, HEADS),
             position=call.position + part.origin[QUERIES],
         )
 

@@ -4,9 +4,8 @@ from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, round_up, spans
 from vkattn.ops.attention import launchers
-from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, cut
-from vkattn.ops.attention.launchers import KeyPiece
 from vkattn.ops.attention.plan.splits import key_splits, keys_per_dispatch, loops_of, merge_shape
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 
@@ -104,9 +103,7 @@ def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiec
         reach = _keys_in_reach(call, tiling, piece.keys)
         launchers.launch_fused(
             call,
-            tiling.shader,
-            tiling.constants,
-            tiling.subgroup_size,
+            tiling,
             piece,
             partials and partials.narrow(3, first * record, piece.splits * record),
             loops=loops_of(tiling, reach, piece.splits),
@@ -115,4 +112,4 @@ def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiec
         first += piece.splits
     if partials is not None:
         merging = merge_shape(call.device.capabilities.limits, parts, value_dim)
-        launchers.launch_merge(partials, call.out, call.lse, merging, sinks=call.sinks, first_head=call.first_head)
+        launchers.launch_merge(partials, call.out, call.lse, merging, sinks=call.sinks)

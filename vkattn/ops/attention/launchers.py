@@ -1,31 +1,17 @@
 """Launches the fused attention kernels, and the merge of their partial results."""
 
-import functools
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
-
-import numpy as np
 
 from vkattn.compiler.module import Scalar
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import FORMATS, INT32, NO_FORMAT, Q8_0
+from vkattn.dtypes import FORMATS, NO_FORMAT, Q8_0
 from vkattn.integers import ceil_div, round_up
-from vkattn.ops.attention.call import AttentionCall
-from vkattn.runtime.device import Device
+from vkattn.ops.attention.call import AttentionCall, KeyPiece
+from vkattn.ops.attention.plan.tiling import AttentionTiling
+from vkattn.ops.attention.side_inputs import side_inputs, used_strides
 
 UNBOUNDED = 2**30  # a side of a window that no distance reaches
-
-
-class KeyPiece(NamedTuple):
-    """The keys that one dispatch takes. With pages, only those in the given pages of the pool."""
-
-    first_key: int
-    keys: int
-    splits: int
-    first_page: int = 0
-    pages: int = 0
 
 
 def record_floats(value_dim: int) -> int:
@@ -40,11 +26,11 @@ def _is_multiple(tensor: Tensor, row: int, unit: int) -> bool:
     return math.gcd(row, tensor.offset, *steps) % unit == 0
 
 
-def _result_interface(
+def _result_constants(
     result: Tensor, value_dim: int, partial: bool, lse: Tensor | None, sinks: Tensor | None
-) -> tuple[dict[str, Scalar], dict[str, Scalar]]:
-    """The specialization constants and push constants of shaders/ops/attention/result.glsl."""
-    constants: dict[str, Scalar] = {
+) -> dict[str, Scalar]:
+    """The specialization constants of shaders/ops/attention/result.glsl."""
+    return {
         "VALUE_DIM": value_dim,
         "RESULT_FORMAT": FORMATS[result.dtype],
         "RESULT_IN_PAIRS": partial or _is_multiple(result, value_dim, 2),
@@ -52,111 +38,62 @@ def _result_interface(
         "HAS_LSE": lse is not None,
         "HAS_SINKS": sinks is not None,
     }
-    return constants, row_strides("result", result) | (
-        row_strides("lse", lse) if lse else {"lse_batch": 0, "lse_head": 0}
-    )
-
-
-def _extras(call: AttentionCall, piece: KeyPiece) -> Tensor | None:
-    if call.mask is None and call.bias is None and call.block_table is None:
-        return None
-    words: list[int] = []
-    for term in (call.mask, call.bias):
-        words += (
-            [stride * (size > 1) for size, stride in zip(term.shape, term.strides, strict=True)] if term else [0] * 4
-        )
-    words += [call.block_table.strides[0] if call.block_table else 0, piece.first_page, piece.pages, 0]
-    device = call.device
-    return device.memo("extras", lambda: functools.lru_cache(256)(functools.partial(_upload_words, device)))(*words)
-
-
-def _upload_words(device: Device, *words: int) -> Tensor:
-    tensor = Tensor.empty(device, (len(words),), INT32)
-    device.upload(tensor.buffer, 0, np.array(words), INT32)
-    return tensor
 
 
 def launch_fused(
-    call: AttentionCall,
-    shader: str,
-    tiles: Mapping[str, int],
-    subgroup_size: int | None,
-    piece: KeyPiece,
-    partials: Tensor | None,
-    *,
-    loops: int,
-    work: int,
+    call: AttentionCall, tiling: AttentionTiling, piece: KeyPiece, partials: Tensor | None, *, loops: int, work: int
 ) -> None:
     """One dispatch: into `partials`, [B,H,Lq,splits × record], or else straight into the call's outputs."""
     q, k, v, mask, bias = call.q, call.k, call.v, call.mask, call.bias
     items, heads, queries, head_dim = q.shape
     value_dim = call.out.shape[3]
-    extras = _extras(call, piece)
     if call.block_table is not None:
         k, v = k.narrow(0, piece.first_page, piece.pages), v.narrow(0, piece.first_page, piece.pages)
     elif piece.keys != k.shape[2]:
         k, v = k.narrow(2, piece.first_key, piece.keys), v.narrow(2, piece.first_key, piece.keys)
-    mask, bias = (term and term.narrow(3, piece.first_key, piece.keys) for term in (mask, bias))
     result, lse, sinks = (call.out, call.lse, call.sinks) if partials is None else (partials, None, None)
     group = heads // k.shape[1]
     left, right = call.bounds
-    per_item = call.q_offset if isinstance(call.q_offset, Tensor) else None
     from_lengths = call.q_offset is None and call.kv_lens is not None
+    side = side_inputs(call, piece, lse, sinks)
 
-    constants, push = _result_interface(result, value_dim, partials is not None, lse, sinks)
-    constants |= tiles
+    constants = _result_constants(result, value_dim, partials is not None, lse, sinks)
+    constants |= tiling.constants
     constants |= {
+        "TABLE_PLACES": side.table_places,
         "HEAD_DIM": head_dim,
         "GROUP": group,
         "QUERY_FORMAT": FORMATS[q.dtype],
         "KV_FORMAT": FORMATS[k.dtype],
         "QUERY_IN_CHUNKS": _is_multiple(q, head_dim, 8),
         "KV_IN_CHUNKS": k.dtype == Q8_0 or _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
-        "POSITIONS": 2 if per_item else 1 if from_lengths else 0,
-        "HAS_LENGTHS": call.kv_lens is not None,
+        "POSITIONS": 2 if isinstance(call.q_offset, Tensor) else 1 if from_lengths else 0,
         "HAS_LEFT_BOUND": left is not None,
         "HAS_SOFTCAP": call.softcap is not None,
-        "HAS_ALIBI": call.alibi_slopes is not None,
         "MASK_FORMAT": FORMATS[mask.dtype] if mask else NO_FORMAT,
         "MASK_IS_PER_KEY": mask is not None and mask.strides[1] == 0 and mask.strides[2] == 0,
         "BIAS_FORMAT": FORMATS[bias.dtype] if bias else NO_FORMAT,
         "PAGE_SIZE": k.shape[2] if call.block_table else 0,
         "PART_OF_POOL": call.block_table is not None and piece.pages < call.k.shape[0],
     }
-    if "STAGED_ACC_TILES" in tiles:
+    if tiling.stores_chunks:
         constants["RESULT_IN_CHUNKS"] = _is_multiple(result, value_dim, 8)
-    push |= row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
+    push = row_strides("result", result) | row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
     push |= {
-        "first_item": call.first_item,
-        "first_head": call.first_head,
         "rows": queries * group,
         "first_key": piece.first_key,
         "keys": piece.keys,
+        "all_keys": call.keys,
         "position": call.position,
         "window_left": UNBOUNDED if left is None else min(left, UNBOUNDED),
         "window_right": UNBOUNDED if right is None else min(right, UNBOUNDED),
-        "splits": piece.splits,
         "scale": call.scale,
         "softcap": call.softcap or 0.0,
     }
-    bindings = {
-        "result": result,
-        "lse": lse,
-        "sinks": sinks,
-        "query": q,
-        "key": k,
-        "value": v,
-        "mask": mask,
-        "bias": bias,
-        "kv_lens": call.kv_lens,
-        "q_offsets": per_item,
-        "alibi_slopes": call.alibi_slopes,
-        "block_table": call.block_table,
-        "extras": extras,
-    }
-    blocks = ceil_div(queries * group, tiles["BLOCK_ROWS"]) * ceil_div(value_dim, tiles["SLICE_COLUMNS"])
-    groups = (blocks * piece.splits, k.shape[1], items)
-    launch(call.device, specialize(shader, constants, subgroup_size), groups, bindings, push, loops=loops, work=work)
+    bindings = {"result": result, "lse": lse, "query": q, "key": k, "value": v, **side.bindings}
+    blocks = ceil_div(queries * group, tiling.rows) * ceil_div(value_dim, tiling.columns)
+    kernel = specialize(tiling.shader, constants, tiling.subgroup_size)
+    launch(call.device, kernel, (blocks * piece.splits, k.shape[1], items), bindings, push, loops=loops, work=work)
 
 
 def launch_merge(
@@ -166,14 +103,15 @@ def launch_merge(
     shape: tuple[int, int, int],
     *,
     sinks: Tensor | None = None,
-    first_head: int = 0,
     from_lse: bool = False,
 ) -> None:
     """Join `partials` [B,H,Lq,parts × record] into `out`. `shape` is the planner's `MergeShape`."""
     items, heads, queries, value_dim = out.shape
     threads_per_quad, quads, parts_in_flight = shape
     parts = partials.shape[3] // record_floats(value_dim)
-    constants, push = _result_interface(out, value_dim, False, lse, sinks)
+    lse_batch, lse_head = used_strides(lse, 2)
+    push = row_strides("result", out) | row_strides("partials", partials)
+    constants = _result_constants(out, value_dim, False, lse, sinks)
     threads = threads_per_quad * quads
     constants |= {
         "local_size_x": threads,
@@ -187,7 +125,7 @@ def launch_merge(
         specialize("merge", constants),
         (queries * ceil_div(value_dim, 4 * quads), heads, items),
         {"result": out, "lse": lse, "sinks": sinks, "partials": partials},
-        push | row_strides("partials", partials) | {"first_head": first_head, "parts": parts},
+        push | {"lse_batch": lse_batch, "lse_head": lse_head, "parts": parts},
         loops=64 + ceil_div(parts, threads_per_quad),
         work=8 * partials.size,
     )

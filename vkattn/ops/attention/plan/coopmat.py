@@ -102,6 +102,7 @@ def tiling(
         subgroup_size=required_subgroup_size(capabilities),
         uses_matrix_units=True,
         relayouts_fragments=not works_in_registers(shape, order),
+        stores_chunks=True,
     )
 
 

@@ -38,6 +38,7 @@ class AttentionTiling:
     subgroup_size: int | None = None
     uses_matrix_units: bool = False
     relayouts_fragments: bool = False  # through shared memory, which works with any fragment layout
+    stores_chunks: bool = False  # it writes results 16 bytes at a time where their rows allow it
 
     @property
     def constants(self) -> dict[str, int]:

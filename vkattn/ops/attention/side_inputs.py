@@ -1,0 +1,80 @@
+"""Fits attention's optional inputs into three bindings, as shaders/ops/attention/side_inputs.glsl reads them."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from vkattn.core.copy import copy
+from vkattn.core.tensor import Tensor, dense_strides
+from vkattn.dtypes import INT32
+from vkattn.ops.attention.call import AttentionCall, KeyPiece
+from vkattn.runtime.device import Device
+
+_IN_SIDE0, _BEHIND_PARAMETERS = 1, 3
+_KEPT_PARAMETER_BLOCKS = 256
+
+
+class SideInputs(NamedTuple):
+    bindings: dict[str, Tensor | None]
+    table_places: int
+
+
+def side_inputs(call: AttentionCall, piece: KeyPiece, lse: Tensor | None, sinks: Tensor | None) -> SideInputs:
+    """For one dispatch. `lse` and `sinks` are the call's, unless the merge of partial results sees to them."""
+    q_offsets = call.q_offset if isinstance(call.q_offset, Tensor) else None
+    tables = (call.block_table, call.kv_lens, q_offsets, call.alibi_slopes, sinks)  # by the shader's TABLE_* numbers
+    sides = [None if term is None else term.narrow(3, piece.first_key, piece.keys) for term in (call.mask, call.bias)]
+    packed: dict[int, Tensor] = {}
+    places = 0
+    for number, table in enumerate(tables):
+        if table is None:
+            continue
+        free = next((index for index, side in enumerate(sides) if side is None), None)
+        if free is None:
+            packed[number] = table
+        else:
+            sides[free] = table
+        places |= (_BEHIND_PARAMETERS if free is None else _IN_SIDE0 + free) << 2 * number
+
+    parameters = None
+    if packed or any(array is not None for array in (call.mask, call.bias, call.block_table, lse)):
+        sizes = [packed[number].size if number in packed else 0 for number in range(len(tables))]
+        parameters = _parameter_block(
+            call.device,
+            *used_strides(call.mask, 4),
+            *used_strides(call.bias, 4),
+            *used_strides(lse, 2),
+            0 if call.block_table is None else call.block_table.shape[1],
+            piece.first_page,
+            piece.pages,
+            *itertools.accumulate(sizes[:-1], initial=0),
+        )
+        if packed:
+            parameters = _joined(parameters, *packed.values())
+    return SideInputs({"side0": sides[0], "side1": sides[1], "parameters": parameters}, places)
+
+
+def used_strides(tensor: Tensor | None, axes: int) -> list[int]:
+    """The stride of an axis of one is never used, and may not fit 32 bits."""
+    return [0 if tensor is None or tensor.shape[axis] == 1 else tensor.strides[axis] for axis in range(axes)]
+
+
+def _parameter_block(device: Device, *words: int) -> Tensor:
+    def upload(*words: int) -> Tensor:
+        block = Tensor.empty(device, (len(words),), INT32)
+        device.upload(block.buffer, 0, np.array(words), INT32)
+        return block
+
+    return device.memo("parameter blocks", lambda: functools.lru_cache(_KEPT_PARAMETER_BLOCKS)(upload))(*words)
+
+
+def _joined(*arrays: Tensor) -> Tensor:
+    """Arrays of 32-bit elements, one after another. It is copied on the device, so a replay sees their new values."""
+    joined = Tensor.empty(arrays[0].device, (sum(array.size for array in arrays),), INT32)
+    start = 0
+    for array in arrays:
+        copy(array, Tensor(array.device, joined.buffer, array.dtype, array.shape, dense_strides(array.shape), start))
+        start += array.size
+    return joined
