@@ -4,23 +4,32 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from attention_cases import BF16, FP16, assert_close, check, normal, qkv
+from attention_cases import BF16, FP16, assert_close, check, is_software, normal, qkv
 
 import vkattn
 from vkattn import reference
-from vkattn.core import tuning
+from vkattn.core import matrix_order, tuning
+from vkattn.core.matrices import matrix_shape
+from vkattn.dtypes import Q8_0
 from vkattn.ops.attention import routing
+from vkattn.ops.attention.plan.coopmat import decode_tilings
+from vkattn.ops.attention.plan.tiling import Heads, row_class
 
 
 @contextmanager
 def on_matrices(device, q, k, v):
     """Takes Tensors like those of the call."""
-    key, choices = routing.candidates(q, k, v)
-    choice = next((choice for choice in choices if "B_LANE_BITS" in choice), None)
-    if choice is None:
-        pytest.skip("no such matrices, or their element order rules this form out")
-    with tuning.trying(device, key, choice), device.profile() as profile:
-        yield choice
+    shape = matrix_shape(device.capabilities, q.dtype.name)
+    if shape is None:
+        pytest.skip(f"no cooperative matrices of {q.dtype.name}")
+    heads = Heads(q.shape[3], v.shape[3], q.dtype, k.dtype, row_class("decode", q.shape[2] * q.shape[1] // k.shape[1]))
+    tiling = next(decode_tilings(device.capabilities, heads, shape, matrix_order.probe(device, shape)), None)
+    if tiling is None:
+        assert not is_software(device) and "NVIDIA" not in device.name, "their fragment layouts suit this form"
+        pytest.skip("the fragment layouts rule this form out")
+    key, _ = routing.candidates(q, k, v)
+    with tuning.trying(device, key, tiling.constants), device.profile() as profile:
+        yield tiling
     assert {"decode.fp16", "decode.bf16"} & {record.kernel for record in profile.records}
 
 
@@ -34,8 +43,8 @@ def test_both_sides_of_its_tiles(device, dtype):
     def arrays(keys):
         return qkv(batch=2, heads=6, kv_heads=2, queries=1, keys=keys, dim=40, value_dim=24, dtype=dtype)
 
-    with on_matrices(device, *resident(device, arrays(1))) as tiles:
-        for keys in (1, *(n * tiles["TILE_KEYS"] + edge for n in (1, 3) for edge in (-1, 0, 1))):
+    with on_matrices(device, *resident(device, arrays(1))) as tiling:
+        for keys in (1, *(n * tiling.keys + edge for n in (1, 3) for edge in (-1, 0, 1))):
             check(device, "decode", *arrays(keys))
 
 
@@ -56,7 +65,7 @@ def test_quantized_cache(device, size):
     cache = vkattn.KVCache(1, 1, 64, dtype="q8_0", device=device)
     cache.append(k, v * FP16.type(size))
     want = cache.attend(q.astype(np.float32), kernel="portable")
-    with on_matrices(device, *resident(device, (q,)), cache._storage.k, *resident(device, (v,))):
+    with on_matrices(device, *resident(device, (q, k.astype(Q8_0), v))):
         got = cache.attend(q)
     assert_close(got, want)
     assert reference.relative_error(got, reference.attention(q, k, v * FP16.type(size))) < 2e-2
