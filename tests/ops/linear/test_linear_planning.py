@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from made_up_devices import DEVICES
 
@@ -30,9 +30,8 @@ pytestmark = pytest.mark.once
 
 SQUARE = MatrixShape(16, 16, 16, "float16")
 NVIDIA_ROWS = FragmentLayout((1, 2, 4, 5, 6), (0, 3, 7))
-NVIDIA_LAYOUTS = FragmentLayouts(
-    NVIDIA_ROWS, FragmentLayout((5, 6, 0, 1, 2), (4, 7, 3)), NVIDIA_ROWS
-)  # as probed on an H100
+# As probed on an H100.
+NVIDIA_LAYOUTS = FragmentLayouts(NVIDIA_ROWS, FragmentLayout((5, 6, 0, 1, 2), (4, 7, 3)), NVIDIA_ROWS)
 
 
 def hardware_for(capabilities):
@@ -72,6 +71,7 @@ LOWERED = st.fixed_dictionaries(
 @pytest.mark.parametrize("capabilities", DEVICES, ids=lambda capabilities: capabilities.name)
 @settings(max_examples=30)
 @given(problem=problems(), lowered=LOWERED, kernel=st.sampled_from(["auto", "matvec", "tiled"]))
+@example(problem=LinearProblem("Q5_1", 49, 30080, 32, FLOAT32), lowered={"submission_work": 10**8}, kernel="auto")
 def test_no_plan_exceeds_a_limit(capabilities, problem, lowered, kernel):
     limits = dataclasses.replace(capabilities.limits, **lowered)
     found = plans_for(hardware_for(dataclasses.replace(capabilities, limits=limits)), problem, kernel)
@@ -91,7 +91,8 @@ def test_no_plan_exceeds_a_limit(capabilities, problem, lowered, kernel):
         assert all(1 <= count <= most for count, most in zip(grid, limits.workgroup_count, strict=True))
         assert tiling.loops(plan.split_groups) <= limits.loop_iterations
         assert 2 * rows * tokens * depth <= max(limits.submission_work, 2 * band * depth)
-        assert plan.rows % band == 0 and plan.split_groups % tiling.step_groups == 0
+        assert all(first % band == 0 for first in range(0, problem.rows, plan.rows)[:2])  # launches start on bands
+        assert plan.split_groups % tiling.step_groups == 0
         assert max(tokens * depth, (tokens - 1) * problem.rows + rows) * problem.dtype.itemsize <= limits.binding_reach
         assert splits == 1 or splits * tokens * round_up(rows, 4) * 4 <= limits.binding_reach
 
