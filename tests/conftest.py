@@ -107,7 +107,7 @@ def configuration():
     if CONFIGURATION and not CONFIGURATIONS[CONFIGURATION](device := vkattn.default_device()):
         pytest.exit(f"configuration {CONFIGURATION} would run on {device}, {device.capabilities.driver}", returncode=1)
     yield CONFIGURATION
-    if (device := vkattn.runtime.device._process.default) is not None:
+    if (device := vkattn.runtime.process.this_process.default) is not None:
         device.close()  # the layer reports leaked handles now
     _fail_on_validation_messages()
 

@@ -20,7 +20,8 @@ from vkattn.ops.cache.api import KVCache
 from vkattn.ops.layers.multihead import multihead_attention
 from vkattn.ops.linear.api import linear
 from vkattn.ops.linear.weight import QuantizedWeight
-from vkattn.runtime.device import Device, default_device
+from vkattn.runtime.device import Device
+from vkattn.runtime.process import default_device
 
 __all__ = [
     "Device",

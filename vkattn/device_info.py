@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vkattn.ops.attention.plan.routes import attention_kernels
 from vkattn.runtime.capabilities import DeviceType, Limits, MatrixShape
-from vkattn.runtime.device import list_capabilities
+from vkattn.runtime.process import list_capabilities
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pytest
 import vkattn
 from vkattn.core.copy import dense, fill
 from vkattn.runtime.capabilities import FEATURES
-from vkattn.runtime.device import list_capabilities
+from vkattn.runtime.process import list_capabilities
 from vkattn.runtime.selection import choose
 
 

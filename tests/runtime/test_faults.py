@@ -32,7 +32,7 @@ def inject(monkeypatch, device, result, *functions):
 @pytest.mark.once
 def test_lost_device_raises_from_then_on_and_is_replaced(vulkan_only, make_device, monkeypatch, workload, functions):
     device = make_device()
-    monkeypatch.setattr(vkattn.runtime.device._process, "default", device)
+    monkeypatch.setattr(vkattn.runtime.process.this_process, "default", device)
     call = workload(device, 3)
     earlier = call()
     with monkeypatch.context() as patch, pytest.raises(vkattn.DeviceLostError):

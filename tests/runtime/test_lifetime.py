@@ -167,7 +167,7 @@ def test_use_after_close_raises(make_device):
 
 def test_closed_default_device_is_replaced(make_device, monkeypatch):
     first = make_device()
-    monkeypatch.setattr(vkattn.runtime.device._process, "default", first)
+    monkeypatch.setattr(vkattn.runtime.process.this_process, "default", first)
     first.close()
     with vkattn.to_device([4.0]).device as second:
         assert second is vkattn.default_device() and second is not first

@@ -18,7 +18,7 @@ from vkattn.bench.sizes import Sizes
 from vkattn.bench.subject import Subject
 from vkattn.bench.suite import Job, Row, jobs_of
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.runtime.device import list_capabilities
+from vkattn.runtime.process import list_capabilities
 
 
 def run(

@@ -17,7 +17,8 @@ from vkattn.cli.device_options import Selector
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime import selection
 from vkattn.runtime.capabilities import Capabilities
-from vkattn.runtime.device import Device, list_capabilities
+from vkattn.runtime.device import Device
+from vkattn.runtime.process import list_capabilities
 
 Only = Annotated[str | None, typer.Option(help=f"Groups of rows, with commas: {', '.join(suite.GROUPS)}.")]
 Size = Annotated[str | None, typer.Option(help=f"{', '.join(SIZES)}. By default, what fits the device.")]

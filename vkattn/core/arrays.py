@@ -9,7 +9,8 @@ import numpy as np
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import BFLOAT16, INT32, DType, HostArray, device_dtype
 from vkattn.errors import InvalidArgumentError
-from vkattn.runtime.device import Device, default_device
+from vkattn.runtime.device import Device
+from vkattn.runtime.process import default_device
 
 Array = Tensor | HostArray
 # What users pass and get. PyTorch's type cannot be named without importing it.

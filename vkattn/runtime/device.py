@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import dataclasses
 import functools
@@ -22,13 +21,10 @@ from vkattn.runtime import host_memory, selection
 from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.dispatcher import Buffer, Dispatch, Dispatcher, Image, Recording, Statistics, TexelFormat
 from vkattn.runtime.graph import Graph, pass_guards_on
+from vkattn.runtime.process import list_capabilities, this_process
 from vkattn.runtime.profile import Profile
 
 BACKENDS = ("vulkan", "kompute")
-_FORKED = (
-    "Vulkan does not survive fork(), and the parent process has used it; "
-    'start workers with the "spawn" method, as in multiprocessing.get_context("spawn")'
-)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,8 +86,8 @@ class Device:
         self._bytes_uploaded = 0
         self._has_guards = False
         self._checking_guards = False
-        with _process.lock:
-            _process.end_thread_if_exiting()
+        with this_process.lock:
+            this_process.end_thread_if_exiting()
             self.dispatcher = _open(
                 self.backend, self.index, selection.restrict(found[self.index], limits or {}, without)
             )
@@ -99,7 +95,7 @@ class Device:
             self._close_dispatcher.atexit = False  # at exit `close` does it, under the lock
             self.capabilities = self.dispatcher.capabilities
             self.name = self.capabilities.name
-            _process.devices.add(self)
+            this_process.devices.add(self)
 
     def __repr__(self) -> str:
         return f"Device({self.name!r}, backend={self.backend!r})"
@@ -190,6 +186,18 @@ class Device:
             return action()
         finally:
             self._observers.listener = None
+
+    @property
+    def is_usable(self) -> bool:
+        """False once it is closed, lost or disowned."""
+        return self._fault is None
+
+    def disown(self, reason: str) -> None:
+        """Refuse every later call, and never touch the driver again, not even to free a handle."""
+        self._lock = threading.RLock()  # a thread that is gone may hold the old one
+        self._fault = (UnsupportedError, reason)
+        self._close_dispatcher.detach()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # so that no back end's destructor ever runs
 
     @property
     def capturing(self) -> Graph | None:
@@ -330,7 +338,7 @@ class Device:
 
     def _error(self) -> VkattnError:
         assert self._fault is not None
-        _process.end_thread_if_exiting()
+        this_process.end_thread_if_exiting()
         return self._fault[0](self._fault[1])
 
 
@@ -344,77 +352,3 @@ def _open(backend: str, index: int, capabilities: Capabilities) -> Dispatcher:
     module = "vkattn.runtime.kompute" if backend == "kompute" else "vkattn.runtime.vulkan.backend"
     dispatcher: Dispatcher = getattr(importlib.import_module(module), name)(index, capabilities)
     return dispatcher
-
-
-def _skip_inherited_exit_handlers() -> None:
-    """Those of drivers and layers wait for threads that a forked child lacks. The last one registered runs first."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # glibc's, which passes the exit status
-        libc.on_exit(libc["_exit"], None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
-
-
-class _Process:
-    """The devices of this process, and what becomes of them at a fork and at exit."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.devices: weakref.WeakSet[Device] = weakref.WeakSet()
-        self.default: Device | None = None
-        self.used_vulkan = False
-        self.forked = False
-        self.exiting_thread: int | None = None
-
-    def disown(self) -> None:
-        """In a forked child the driver's threads are gone, so even freeing a handle may hang."""
-        self.lock = threading.RLock()
-        self.forked = self.used_vulkan
-        if self.forked:
-            _skip_inherited_exit_handlers()
-        for device in self.devices:
-            device._lock = threading.RLock()
-            device._fault = (UnsupportedError, _FORKED)
-            device._close_dispatcher.detach()
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))  # so that no back end's destructor ever runs
-
-    def shut_down(self) -> None:
-        """Drivers crash if they are unloaded with work running."""
-        if self.used_vulkan and not self.forked:
-            with self.lock:
-                self.exiting_thread = threading.get_ident()
-                devices = list(self.devices)
-            for device in devices:
-                device.close()
-
-    def end_thread_if_exiting(self) -> None:
-        """A daemon thread that finds its device closed at exit ends quietly, and opens no other."""
-        if self.exiting_thread not in (None, threading.get_ident()):
-            raise SystemExit
-
-
-_process = _Process()
-atexit.register(_process.shut_down)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_process.disown)
-
-
-def list_capabilities() -> list[Capabilities]:
-    """Those of each device, by index, with no device opened. Raises `NoDeviceError` if there is none."""
-    if _process.forked:
-        raise UnsupportedError(_FORKED)
-    with _process.lock:
-        _process.used_vulkan = True
-        from vkattn.runtime.vulkan.physical import physical_devices  # this import loads the Vulkan loader
-
-        return [physical.capabilities for physical in physical_devices()]
-
-
-def default_device() -> Device:
-    """The device that calls use when none is given. One that was closed or lost is replaced."""
-    device = _process.default
-    if device is None or device._fault:
-        with _process.lock:
-            device = _process.default
-            if device is None or device._fault:
-                device = _process.default = Device()
-    return device
