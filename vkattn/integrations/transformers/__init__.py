@@ -11,7 +11,7 @@ from transformers.masking_utils import sdpa_mask
 
 from vkattn.errors import UnsupportedError
 from vkattn.integrations._torch_calls import autocast, forward_only, refuse_dropout
-from vkattn.integrations._transformers_cache import DeviceCache, cache_behind
+from vkattn.integrations.transformers._cache import DeviceCache, cache_behind
 from vkattn.ops.attention.api import attention
 from vkattn.runtime.device import Device
 
