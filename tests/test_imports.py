@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+import vkattn
+
 pytestmark = pytest.mark.once
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "vkattn").rglob("*.py"))
+PUBLIC = {f"vkattn.{name}" for name in vkattn.__all__}
 
 
 def depths():
@@ -43,6 +46,15 @@ def test_imports_run_downwards():
         for name in imported_names(source):
             package, *rest = name.split(".")
             other = rest[0] if rest and rest[0] in depth else "__init__"
+            if own == "integrations" and name in PUBLIC:
+                continue
             if package == "vkattn" and other != own and depth[other] <= depth[own]:
                 upward.append(f"{source.relative_to(ROOT)} imports {name}")
     assert upward == []
+
+
+def test_the_transformers_integration_needs_only_the_public_api():
+    sources = (ROOT / "vkattn/integrations/transformers").glob("*.py")
+    ours = {name for source in sources for name in imported_names(source) if name.startswith("vkattn.")}
+    assert "vkattn.attention" in ours
+    assert {name for name in ours - PUBLIC if not name.startswith("vkattn.integrations.")} == set()

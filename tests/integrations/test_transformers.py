@@ -98,7 +98,7 @@ def test_a_sliding_window_holds_without_a_mask(queries):
 
 def test_what_would_change_the_result_is_refused_by_name():
     inputs, tensor = qkv(8, 8), torch.tensor([0, 4, 8])
-    refused = dict.fromkeys(["head_mask", "indices", "sinks", "cu_seq_lens_q", "something_new"], tensor)
+    refused = dict.fromkeys(["head_mask", "indices", "cu_seq_lens_q", "something_new"], tensor)
     for name, value in (refused | dict(dropout=0.1, output_attentions=True)).items():
         with pytest.raises(vkattn.UnsupportedError, match=name):
             attend(*inputs, **{name: value})

@@ -278,3 +278,19 @@ def test_tensors_of_another_device_are_refused(device, make_device):
 def test_bad_settings_are_refused(changes):
     with pytest.raises(vkattn.InvalidArgumentError, match=f"^{next(iter(changes))} "):
         vkattn.KVCache(**{"batch": 1, "kv_heads": 1, "head_dim": 8, **changes})
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=str)
+def test_read_copies_the_stored_tokens(device, dtype):
+    k, v = (np.random.default_rng(size).standard_normal((2, 3, 9, size)).astype(dtype) for size in (5, 12))
+    cache = vkattn.KVCache(2, 3, 5, value_dim=12, dtype=dtype, device=device)
+    assert cache.read()[0].numpy().shape == (2, 3, 0, 5)
+    cache.append(k, v)
+    whole, part = cache.read(), cache.read(3, 7)
+    for start, stop in ((-1, 2), (5, 4), (0, 10), (0.5, 2)):
+        with pytest.raises(vkattn.InvalidArgumentError, match="stop <= 9"):
+            cache.read(start, stop)
+    cache.reset()
+    cache.append(-k, -v)
+    for got, want in zip((*whole, *part), (k, v, k[:, :, 3:7], v[:, :, 3:7]), strict=True):
+        assert got.dtype == dtype and np.array_equal(got.numpy(), want)

@@ -13,7 +13,7 @@ from vkattn.ops.attention.api import check_head_dim, check_size, head_major
 from vkattn.ops.attention.arguments import MOST_TOKENS, check_integers, is_integer
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.read import attend_cached
-from vkattn.ops.cache.storage import CacheStorage, first_slots, storage_dtype
+from vkattn.ops.cache.storage import CacheStorage, storage_dtype
 from vkattn.ops.cache.write import append
 from vkattn.runtime.device import Device
 
@@ -114,6 +114,24 @@ class KVCache:
         sizes = (self.head_dim, self.value_dim)
         return attend_cached(self._storage, self._lengths, sizes, q, out, causal, layout, return_lse, kernel, options)
 
+    def read(self, start: int = 0, stop: int | None = None) -> tuple[Tensor, Tensor]:
+        """Copies of the keys and the values from token `start` up to `stop`, by default the longest length.
+
+        They have the cache's dtype. Past the length of a shorter item, they may hold anything.
+        """
+        self._refuse_in_capture("read")
+        if self.dtype == "q8_0":
+            raise UnsupportedError('the tokens of a "q8_0" cache cannot be read back or copied; use a float dtype')
+        with self.device.operation():
+            self._lengths.raise_if_overflowed()
+            longest = int(self._lengths.read().max())
+            stop = longest if stop is None else stop
+            if not (is_integer(start) and is_integer(stop) and 0 <= start <= stop <= longest):
+                raise InvalidArgumentError(
+                    f"start is {start!r} and stop is {stop!r}; pass integers with 0 <= start <= stop <= {longest}"
+                )
+            return self._storage.read(int(start), int(stop), self.head_dim, self.value_dim)
+
     def truncate(self, length: ArrayLike) -> None:
         """Drop the tokens from `length` on: an int, or one per item. An item that is shorter stays as it is."""
         self._refuse_in_capture("truncate")
@@ -180,14 +198,6 @@ class KVCache:
     def _refuse_in_capture(self, method: str) -> None:
         if self.device.capturing is not None:
             raise InvalidArgumentError(f"{method} cannot be captured; call it between replays")
-
-
-def stored_tokens(cache: KVCache, tokens: int) -> tuple[Tensor, Tensor]:
-    """Views of the first `tokens` slots of the keys and the values, for the integrations."""
-    if cache.dtype == "q8_0":
-        raise UnsupportedError('the tokens of a "q8_0" cache cannot be read back or copied; use a float dtype')
-    storage = cache._storage
-    return first_slots(storage.k, tokens, cache.head_dim), first_slots(storage.v, tokens, cache.value_dim)
 
 
 def _positive(value: Any, name: str) -> int:

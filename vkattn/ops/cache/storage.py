@@ -53,6 +53,11 @@ class CacheStorage:
             copy(_words(source).narrow(2, 0, used), _words(target).narrow(2, 0, used))
         self.k, self.v = grown
 
+    def read(self, start: int, stop: int, head_dim: int, value_dim: int) -> tuple[Tensor, Tensor]:
+        """Copies of those slots of float keys and values, without padding."""
+        k, v = (rows.narrow(2, start, stop - start) for rows in (self.k, self.v))
+        return _copy_of(k.narrow(3, 0, head_dim)), _copy_of(v.narrow(3, 0, value_dim))
+
     def reorder(self, order: HostArray, used: HostArray) -> None:
         """Make item i a copy of item `order[i]`, in place. `used` is each item's number of slots in use."""
         moves = [(target, int(source)) for target, source in enumerate(order) if target != source]

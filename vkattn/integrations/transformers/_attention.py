@@ -1,0 +1,108 @@
+"""The attention function that models call. It means what their `eager` one does."""
+
+import functools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from vkattn import Device, InvalidArgumentError, UnsupportedError, attention
+from vkattn.integrations._torch_calls import autocast, forward_only, refuse_dropout
+from vkattn.integrations.transformers._layers import cache_behind
+from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
+from vkattn.integrations.transformers._models import names_eager_reads
+from vkattn.integrations.transformers._stand_in import materialized
+
+# Models pass their own inputs and flags down to attention, which has no use for them. Their names end in these.
+_MODEL_INPUTS = (
+    *("_ids", "labels", "_embeds", "_embeddings", "hidden_states", "_values", "_features", "_sizes", "_thw"),
+    *("cache_position", "num_items_in_batch", "seq_idx", "logits_to_keep", "encoder_attention_mask"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("use_cache", "return_dict", "router_logits", "deterministic"),
+)
+_UNSUPPORTED_SETTINGS = ("output_attentions", "alibi", "alibi_slopes", "window_size", "score_mod", "block_mask")
+
+
+class Settings(NamedTuple):
+    device: Device | None
+    kernel: str
+    ignored: frozenset[str]
+
+
+def attend(
+    settings: Settings,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: torch.Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    sliding_window: int | None = None,
+    sinks: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """[B,H,L,D] in, [B,Lq,H,Dv] out."""
+    eager_reads = names_eager_reads(module.__class__)
+    refuse_dropout(dropout or 0, "dropout")
+    _refuse_unsupported(others, settings.ignored, eager_reads, masked=attention_mask is not None)
+    if sinks is None:
+        sinks = s_aux
+    elif s_aux is not None and s_aux is not sinks:
+        raise InvalidArgumentError("sinks and s_aux are two names of one argument; pass one of them")
+
+    queries, keys = query.shape[-2], key.shape[-2]
+    if attention_mask is not None:  # it holds causality and the window itself
+        visibility = visibility_of(attention_mask, queries, keys)
+    elif eager_reads is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        visibility = _declared_visibility(causal, sliding_window, queries, keys)
+    else:  # what eager does not read is only a hint to other kernels, and may be wrong
+        window = sliding_window if "sliding_window" in eager_reads else None
+        visibility = _declared_visibility(bool(is_causal) and "is_causal" in eager_reads, window, queries, keys)
+
+    bias = materialized(position_bias)
+    cache, dropped = cache_behind(key, value)
+    if dropped:
+        visibility = visibility.behind(dropped, queries, keys)
+        bias = None if bias is None else pad_keys(bias, dropped, keys, 0)
+    options = visibility.options(queries, dropped + keys)
+    options |= dict(bias=bias, scale=scaling, softcap=softcap, sinks=sinks, layout="bshd", kernel=settings.kernel)
+    if cache is not None:
+        compute = functools.partial(cache.attend, autocast(query).transpose(1, 2), **options)
+    else:
+        batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]  # learned queries are shared by a batch
+        q, k, v = (autocast(states).expand(batch, -1, -1, -1).transpose(1, 2) for states in (query, key, value))
+        compute = functools.partial(attention, q, k, v, device=settings.device, **options)
+    return forward_only("vkattn's attention", compute, query, key, value, visibility.mask, bias, sinks), None
+
+
+def _declared_visibility(causal: bool, window: int | None, queries: int, keys: int) -> Visibility:
+    """For a call with no mask. Causality is top-left, since a static cache's empty slots come after the last query."""
+    reach = window - 1 if window else None
+    if causal and queries > 1:
+        return Visibility(None, 0, reach, 0)
+    return Visibility(None, keys - queries, reach, reach)
+
+
+def _refuse_unsupported(
+    arguments: dict[str, Any], ignored: Collection[str], eager_reads: Collection[str] | None, *, masked: bool
+) -> None:
+    for name, value in arguments.items():
+        if value is None or value is False or name in ignored:
+            continue
+        if eager_reads is not None and name in eager_reads:
+            matters = True
+        elif name.endswith(_MODEL_INPUTS):
+            matters = name in ("cu_seq_lens_q", "cu_seq_lens_k") and len(value) > 2 and not masked
+        else:  # a tensor may take the place of a mask that the model makes only for eager
+            matters = eager_reads is None or isinstance(value, torch.Tensor) or name in _UNSUPPORTED_SETTINGS
+        if matters or type(value).__name__ == "PagedAttentionCache":
+            raise UnsupportedError(
+                f'the model passes {name} to attention, which vkattn does not support; use attn_implementation="eager"'
+                f", or register(ignore=[{name!r}]) if it does not affect the result"
+            )

@@ -1,0 +1,54 @@
+"""Tensors that a model passes on to attention, and whose values are made only if the model looks at them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad")
+_NEED_NO_VALUES = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+    *(torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_floating_point),
+}
+
+
+class StandIn(torch.Tensor):
+    """It has a shape and a dtype. Any operation that needs more gets `materialize()` in its place."""
+
+    @classmethod
+    def shaped(cls, shape: Sequence[int], dtype: torch.dtype) -> Any:
+        return torch.full((), torch.nan, dtype=dtype).expand(*shape).as_subclass(cls)
+
+    def materialize(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def before_write(self) -> None:
+        """Called before an operation in place."""
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _NEED_NO_VALUES:
+            return torch.Tensor.__torch_function__(function, (torch.Tensor,), args, kwargs)
+        kwargs = kwargs or {}
+        if args and isinstance(first := args[0], StandIn):
+            if function is torch.Tensor.to and _converts_nothing(first, args[1:], kwargs):
+                return first
+            name = getattr(function, "__name__", "")
+            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+                first.before_write()
+        return function(*materialized(args), **{name: materialized(value) for name, value in kwargs.items()})
+
+
+def materialized(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(materialized, value))
+    return value.materialize() if isinstance(value, StandIn) else value
+
+
+def _converts_nothing(tensor: StandIn, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if any(isinstance(argument, torch.Tensor) for argument in args):
+        return False
+    probe = torch.empty(0, dtype=tensor.dtype)
+    return probe.to(*args, **kwargs) is probe
