@@ -1,28 +1,28 @@
-// Weights times many tokens on the matrix units, for any order of elements: each tile of weights is decoded once into
-// shared memory. The next tile is loaded while this one is multiplied. x is fp16.
+// GEMM on the matrix units, for any fragment layout: each tile of weights is dequantized once into shared memory, and
+// operands are read from there with coopMatLoad. The next tile is prefetched while this one is multiplied. x is fp16.
 // Grid: (rows / ROWS, tokens / TOKENS, splits).
 #version 450
 #include "matrices.glsl"
 #include "common.glsl"
 #include "product.glsl"
 
-layout(constant_id = 15) const uint STEP_GROUPS = 1;
+layout(constant_id = 15) const uint STEP_GROUPS = 1;  // the groups in a tile
 
 const uint TOKENS = TOKEN_TILES * N;
-const uint SUBGROUPS = THREADS / LANES;
+const uint SUBGROUPS = THREADS / SUBGROUP;
 const uint ROWS = SUBGROUPS * ROW_TILES * M;
 const uint OCTETS = STEP_GROUPS * 4;
-const uint STRIDE = OCTETS + 1;  // the spare vector avoids bank conflicts
+const uint STRIDE = OCTETS + 1;  // padded against bank conflicts
 const uint LOADS = CEIL_DIV(TOKENS * OCTETS, THREADS);
 const uint RUNS = CEIL_DIV(ROWS * STEP_GROUPS, THREADS);
-#include "half_runs.glsl"
+#include "runs_fp16.glsl"
 
 shared uvec4 weight_tile[ROWS * STRIDE];
 shared uvec4 x_tile[TOKENS * STRIDE];
-shared float finished[SUBGROUPS * M * N];
+shared float result_tiles[SUBGROUPS * M * N];
 
 uvec4 next_x[LOADS];
-MatSum sums[ROW_TILES * TOKEN_TILES];
+MatSum acc[ROW_TILES * TOKEN_TILES];
 
 void load_tiles(uint start) {
     REPEAT(run, RUNS) {
@@ -37,17 +37,17 @@ void load_tiles(uint start) {
     }
 }
 
-void publish_tiles() {
+void stage_tiles() {
     barrier();
     REPEAT(run, RUNS) {
         uint index = run * THREADS + gl_LocalInvocationID.x;
         if (index >= ROWS * STEP_GROUPS) continue;
-        REPEAT(span, SPANS) {
-            HalfScales scales = half_scales(run, span);
-            REPEAT(o, 4 / SPANS) {
-                uint octet = span * 4 / SPANS + o;
+        REPEAT(sub, SUBBLOCKS) {
+            Fp16Scales scales = fp16_scales(run, sub);
+            REPEAT(o, 4 / SUBBLOCKS) {
+                uint octet = sub * 4 / SUBBLOCKS + o;
                 uvec4 words;
-                REPEAT(i, 4) words[i] = packFloat2x16(half_pair(run, octet * 4 + i, scales));
+                REPEAT(i, 4) words[i] = packFloat2x16(dequantize_pair(run, octet * 4 + i, scales));
                 weight_tile[index % ROWS * STRIDE + index / ROWS * 4 + octet] = words;
             }
         }
@@ -60,40 +60,42 @@ void publish_tiles() {
 }
 
 void multiply() {
-    REPEAT(step, OCTETS * 8 / K) {
-        MatA rows[ROW_TILES];
+    REPEAT(mma, OCTETS * 8 / K) {
+        MatA a[ROW_TILES];
         REPEAT(r, ROW_TILES) {
-            uint at = (gl_SubgroupID * ROW_TILES + r) * M * STRIDE + step * K / 8;
-            coopMatLoad(rows[r], weight_tile, at, STRIDE, ROW_MAJOR);
+            uint at = (gl_SubgroupID * ROW_TILES + r) * M * STRIDE + mma * K / 8;
+            coopMatLoad(a[r], weight_tile, at, STRIDE, ROW_MAJOR);
         }
         REPEAT(t, TOKEN_TILES) {
-            MatB tokens;
-            coopMatLoad(tokens, x_tile, t * N * STRIDE + step * K / 8, STRIDE, COLUMN_MAJOR);
-            REPEAT(r, ROW_TILES) sums[r * TOKEN_TILES + t] = coopMatMulAdd(rows[r], tokens, sums[r * TOKEN_TILES + t]);
+            MatB b;
+            coopMatLoad(b, x_tile, t * N * STRIDE + mma * K / 8, STRIDE, COLUMN_MAJOR);
+            REPEAT(r, ROW_TILES) acc[r * TOKEN_TILES + t] = coopMatMulAdd(a[r], b, acc[r * TOKEN_TILES + t]);
         }
     }
 }
 
-void store_sums(uint tile) {
+// Stores one accumulator. It goes through shared memory, since no lane knows which of its elements it holds.
+void store_results(uint tile) {
     uint origin = gl_SubgroupID * M * N, r = tile / TOKEN_TILES, t = tile % TOKEN_TILES;
     barrier();
-    REPEAT(i, ROW_TILES * TOKEN_TILES) if (i == tile) coopMatStore(sums[i], finished, origin, M, COLUMN_MAJOR);
+    REPEAT(i, ROW_TILES * TOKEN_TILES) if (i == tile) coopMatStore(acc[i], result_tiles, origin, M, COLUMN_MAJOR);
     barrier();
-    [[dont_unroll]] for (uint i = gl_SubgroupInvocationID * 4; i < M * N; i += LANES * 4) {
+    [[dont_unroll]] for (uint i = gl_SubgroupInvocationID * 4; i < M * N; i += SUBGROUP * 4) {
         uint token = gl_WorkGroupID.y * TOKENS + t * N + i / M, at = origin + i;
         uint quad = (gl_WorkGroupID.x * ROWS + (gl_SubgroupID * ROW_TILES + r) * M + i % M) / 4;
-        precise vec4 values = vec4(finished[at], finished[at + 1], finished[at + 2], finished[at + 3]) * p.weight_loss;
+        precise vec4 values =
+            vec4(result_tiles[at], result_tiles[at + 1], result_tiles[at + 2], result_tiles[at + 3]) * p.weight_unscale;
         store_quad(token, quad, fma(values, vec4(token_scale(token)), load_bias(quad)));
     }
 }
 
 void main() {
-    REPEAT(i, ROW_TILES * TOKEN_TILES) sums[i] = MatSum(0);
+    REPEAT(i, ROW_TILES * TOKEN_TILES) acc[i] = MatSum(0);
     load_tiles(first_group());
     [[dont_unroll]] for (uint start = first_group(); start < end_group(); start += STEP_GROUPS) {
-        publish_tiles();
+        stage_tiles();
         load_tiles(start + STEP_GROUPS);
         multiply();
     }
-    [[dont_unroll]] for (uint tile = 0; tile < ROW_TILES * TOKEN_TILES; tile++) store_sums(tile);
+    [[dont_unroll]] for (uint tile = 0; tile < ROW_TILES * TOKEN_TILES; tile++) store_results(tile);
 }

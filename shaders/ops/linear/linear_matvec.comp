@@ -1,5 +1,5 @@
-// Weights times a few tokens, which is a read of the weights. Each invocation keeps one group of x in registers and
-// streams quads of rows past it. All arithmetic is fp32.
+// GEMV for a few tokens, bound by the read of the weights. Each invocation keeps one group of x in registers and
+// streams quads of rows past it, and the workgroup then adds its invocations' partial sums. All arithmetic is fp32.
 // Grid: (quads / QUADS, tokens / TOKENS, splits).
 #version 450
 #ifdef SUBGROUPS
@@ -10,29 +10,29 @@
 
 layout(constant_id = 9) const uint TOKENS = 1;
 layout(constant_id = 10) const uint QUADS = 8;
-layout(constant_id = 11) const uint PARTS = 64;  // sums for each result: the most subgroups, or else THREADS
-layout(constant_id = 12) const bool EARLY_LOADS = false;  // the next quad is loaded while this one is multiplied
+layout(constant_id = 11) const uint PARTIALS = 64;  // partial sums of a result: one per subgroup, or per invocation
+layout(constant_id = 12) const bool PREFETCH = false;  // the next quad is loaded while this one is multiplied
 
-#define RUNS 8
+#define RUNS 8  // the current quad, then the prefetched one
 #include "runs.glsl"
 
-shared vec4 parts[PARTS * QUADS * TOKENS];
+shared vec4 partials[PARTIALS * QUADS * TOKENS];
 
 float xs[TOKENS * 32];
 float x_sums[TOKENS];
 
 #ifdef SUBGROUPS
-uint part_count() { return gl_NumSubgroups; }
-void add_part(uint slot, vec4 values, bool first) {
+uint partial_count() { return gl_NumSubgroups; }
+void add_partial(uint slot, vec4 values, bool first) {
     values = subgroupAdd(values);
     uint at = gl_SubgroupID * QUADS * TOKENS + slot;
-    if (subgroupElect()) parts[at] = first ? values : parts[at] + values;
+    if (subgroupElect()) partials[at] = first ? values : partials[at] + values;
 }
 #else
-uint part_count() { return THREADS; }
-void add_part(uint slot, vec4 values, bool first) {
+uint partial_count() { return THREADS; }
+void add_partial(uint slot, vec4 values, bool first) {
     uint at = gl_LocalInvocationID.x * QUADS * TOKENS + slot;
-    parts[at] = first ? values : parts[at] + values;
+    partials[at] = first ? values : partials[at] + values;
 }
 #endif
 
@@ -51,19 +51,20 @@ void load_x(uint group) {
 
 vec4 sums[TOKENS];
 
+// Scales each dot product and not each weight: Σ (scale × code − minimum) × x = scale × Σ code × x − minimum × Σ x.
 void multiply() {
     REPEAT(t, TOKENS) sums[t] = vec4(0);
-    REPEAT(span, SPANS) {
+    REPEAT(sub, SUBBLOCKS) {
         vec4 dots[TOKENS];
         REPEAT(t, TOKENS) dots[t] = vec4(0);
-        REPEAT(i, 32 / SPANS) {
-            uint column = span * 32 / SPANS + i;
+        REPEAT(i, 32 / SUBBLOCKS) {
+            uint column = sub * 32 / SUBBLOCKS + i;
             vec4 codes;
             REPEAT(r, 4) codes[r] = centered_code(r, column);
             REPEAT(t, TOKENS) dots[t] = fma(codes, vec4(xs[t * 32 + column]), dots[t]);
         }
         REPEAT(r, 4) {
-            vec2 scales = span_scales(r, span);
+            vec2 scales = scale_and_min(r, sub);
             REPEAT(t, TOKENS) sums[t][r] += scales.x * dots[t][r] - (HAS_MINIMUM ? scales.y * x_sums[t] : 0);
         }
     }
@@ -73,23 +74,23 @@ void main() {
     uint first_quad = gl_WorkGroupID.x * QUADS;
     uint steps = min(QUADS, last_quad() + 1 - first_quad);
     [[dont_unroll]] for (uint start = first_group(); start < end_group(); start += THREADS) {
-        bool inside = start + gl_LocalInvocationID.x < end_group();
+        bool in_range = start + gl_LocalInvocationID.x < end_group();
         uint group = min(start + gl_LocalInvocationID.x, end_group() - 1);
-        if (EARLY_LOADS) load_quad(4, first_quad, group);
+        if (PREFETCH) load_quad(4, first_quad, group);
         load_x(group);
         [[dont_unroll]] for (uint step = 0; step < steps; step++) {
-            if (EARLY_LOADS) REPEAT(r, 4) move_run(r, 4 + r);
-            uint ahead = step + uint(EARLY_LOADS);
-            if (ahead < steps) load_quad(EARLY_LOADS ? 4 : 0, first_quad + ahead, group);
+            if (PREFETCH) REPEAT(r, 4) move_run(r, 4 + r);
+            uint ahead = step + uint(PREFETCH);
+            if (ahead < steps) load_quad(PREFETCH ? 4 : 0, first_quad + ahead, group);
             multiply();
-            REPEAT(t, TOKENS) add_part(step * TOKENS + t, inside ? sums[t] : vec4(0), start == first_group());
+            REPEAT(t, TOKENS) add_partial(step * TOKENS + t, in_range ? sums[t] : vec4(0), start == first_group());
         }
     }
     barrier();
     for (uint slot = gl_LocalInvocationID.x; slot < steps * TOKENS; slot += THREADS) {
         uint quad = first_quad + slot / TOKENS;
         vec4 total = vec4(0);
-        for (uint part = 0; part < part_count(); part++) total += parts[part * QUADS * TOKENS + slot];
+        for (uint partial = 0; partial < partial_count(); partial++) total += partials[partial * QUADS * TOKENS + slot];
         store_quad(gl_WorkGroupID.y * TOKENS + slot % TOKENS, quad, total + load_bias(quad));
     }
 }

@@ -1,4 +1,5 @@
-// Moves rows of GGUF blocks into the layout of layout.glsl, losing nothing. Padding becomes zeros.
+// Repacks rows of GGUF blocks, losslessly, into the layout of layout.glsl. Padding becomes zeros. An invocation takes
+// one group of a quad. `block` is a block's byte offset, and `u` the index of a group in it.
 // Grid: (groups / THREADS, quads).
 #version 450
 #include "common.glsl"
@@ -25,6 +26,7 @@ uint byte_at(uint at) { return (blocks[at / 4] >> (at % 4 * 8)) & 255u; }
 uint half_at(uint at) { return (blocks[at / 4] >> (at % 4 * 8)) & 65535u; }
 uint word_at(uint at) { return half_at(at) | (half_at(at + 2) << 16); }
 
+// `bits` bits, from bit `shift` up, of each of four bytes.
 uint field_of_bytes(uint at, uint shift, uint bits) {
     return (word_at(at) >> shift) & (((1u << bits) - 1) * 0x01010101u);
 }
@@ -46,9 +48,9 @@ uint four_codes(uint block, uint u, uint t) {
     return word_at(block + 2 + t) ^ 0x80808080u;
 }
 
-uint coarse_scales(uint block) { return FORMAT == Q6_K ? half_at(block + 208) : word_at(block); }
+uint read_block_scales(uint block) { return FORMAT == Q6_K ? half_at(block + 208) : word_at(block); }
 
-uint fine_scales(uint block, uint u) {
+uint read_group_scales(uint block, uint u) {
     if (FORMAT == Q8_0) return half_at(block);
     if (FORMAT == Q6_K) return half_at(block + 192 + u * 2);
     uint first = byte_at(block + 4 + u % 4), second = byte_at(block + 8 + u % 4), third = byte_at(block + 12 + u % 4);
@@ -58,20 +60,20 @@ uint fine_scales(uint block, uint u) {
 
 uint words[BITS];
 
-void place_pair(uint pair, uint codes) {
-    if (pair < WHOLE_PAIRS) words[pair / FIELDS % BITS] |= codes << (pair % FIELDS * BITS);
+void write_pair(uint pair, uint codes) {
+    if (pair < WHOLE_PAIRS) words[pair / CODES_PER_HALF % BITS] |= codes << (pair % CODES_PER_HALF * BITS);
     else REPEAT(w, BITS) words[w] |= (codes & spare_mask(pair, w)) << spare_shift(pair, w);
 }
 
 void gather_codes(uint block, uint u) {
     REPEAT(i, 8) {
         uint codes = four_codes(block, u, i * 4);
-        place_pair(i * 2, (codes & 0xFFu) | (codes & 0xFF00u) << 8);
-        place_pair(i * 2 + 1, ((codes >> 16) & 0xFFu) | (codes >> 24) << 16);
+        write_pair(i * 2, (codes & 0xFFu) | (codes & 0xFF00u) << 8);
+        write_pair(i * 2 + 1, ((codes >> 16) & 0xFFu) | (codes >> 24) << 16);
     }
 }
 
-void gather_plain(uint row, uint group) {
+void gather_unquantized(uint row, uint group) {
     uint first = group * BITS * 4;
     REPEAT(i, BITS * 2) {
         if (first + i * 2 < p.row_bytes) words[i / 2] |= half_at(row * p.row_bytes + first + i * 2) << (i % 2 * 16);
@@ -82,21 +84,21 @@ void main() {
     uint group = p.first_group + gl_GlobalInvocationID.x, u = group % BLOCK_GROUPS;
     uint quad = p.first_quad + gl_WorkGroupID.y;
     if (group >= p.groups) return;
-    Place place = place_of(quad, group);
-    uint fine = 0;
+    Address address = address_of(quad, group);
+    uint group_scales = 0;
     [[dont_unroll]] for (uint r = 0; r < 4; r++) {
         uint row = quad * 4 + r, block = row * p.row_bytes + group / BLOCK_GROUPS * p.block_bytes;
-        uint coarse = 0;
-        fine >>= 16;
+        uint block_scales = 0;
+        group_scales >>= 16;
         REPEAT(w, BITS) words[w] = 0;
         if (row < p.rows) {
-            if (PLAIN) gather_plain(row, group);
+            if (UNQUANTIZED) gather_unquantized(row, group);
             else gather_codes(block, u);
-            if (HAS_COARSE) coarse = coarse_scales(block);
-            if (HAS_FINE) fine |= fine_scales(block, u) << 16;
+            if (HAS_BLOCK_SCALES) block_scales = read_block_scales(block);
+            if (HAS_GROUP_SCALES) group_scales |= read_group_scales(block, u) << 16;
         }
-        REPEAT(w, BITS) weights[(place.codes + w * place.word_stride) * 4 + r] = words[w];
-        if (HAS_COARSE && u == 0) weights[place.coarse * 4 + r] = coarse;
-        if (HAS_FINE && r % 2 == 1) weights[place.fine * 2 + r / 2] = fine;
+        REPEAT(w, BITS) weights[(address.codes + w * address.word_stride) * 4 + r] = words[w];
+        if (HAS_BLOCK_SCALES && u == 0) weights[address.block_scales * 4 + r] = block_scales;
+        if (HAS_GROUP_SCALES && r % 2 == 1) weights[address.group_scales * 2 + r / 2] = group_scales;
     }
 }

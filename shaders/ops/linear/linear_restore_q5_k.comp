@@ -27,8 +27,8 @@ void main() {
     REPEAT(w, 8) low[w] = high[w] = 0;
     [[dont_unroll]] for (uint u = 0; u < 8; u++) {
         load_run(0, p.first_row + row, block * 8 + u);
-        uvec2 fine = uvec2(run_fine[0] >> run_fine_shift[0]) >> uvec2(0, 8) & 63u;
-        scales |= (u < 4 ? uvec3(fine, 0) : uvec3(fine / 16 * 64, fine.x % 16 + fine.y % 16 * 16)) << (u % 4 * 8);
+        uvec2 sm = uvec2(run_group_scales[0] >> run_scales_shift[0]) >> uvec2(0, 8) & 63u;  // scale, minimum
+        scales |= (u < 4 ? uvec3(sm, 0) : uvec3(sm / 16 * 64, sm.x % 16 + sm.y % 16 * 16)) << (u % 4 * 8);
         REPEAT(w, 8) {
             uint codes = 0;
             REPEAT(i, 4) codes |= uint(centered_code(0, w * 4 + i)) << (i * 8);
@@ -38,7 +38,7 @@ void main() {
             low[w] = codes;
         }
     }
-    blocks[at] = run_coarse[0];
+    blocks[at] = run_block_scales[0];
     REPEAT(w, 3) blocks[at + 1 + w] = scales[w];
     REPEAT(w, 8) blocks[at + 4 + w] = high[w];
 }

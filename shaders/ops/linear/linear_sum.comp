@@ -1,4 +1,4 @@
-// Adds the results of the splits of a product, always in the same order, and the bias.
+// The reduction of split-K: adds the splits' partial results, always in the same order, and the bias.
 // Grid: (quads / THREADS, tokens).
 #version 450
 #include "common.glsl"
@@ -18,7 +18,7 @@ layout(push_constant) uniform Parameters {
 #define RESULTS_BINDING 1
 #include "results.glsl"
 
-layout(binding = 0) readonly buffer Parts { vec4 parts[]; };  // [split, token, quad]
+layout(binding = 0) readonly buffer Partials { vec4 partials[]; };  // [split, token, quad]
 
 const uint BATCH = 8;  // loads in flight
 
@@ -28,7 +28,7 @@ void main() {
     vec4 total = load_bias(quad);
     [[dont_unroll]] for (uint first = 0; first < p.splits; first += BATCH) {
         vec4 loaded[BATCH];
-        REPEAT(i, BATCH) loaded[i] = parts[(min(first + i, p.splits - 1) * p.tokens + token) * quads + quad];
+        REPEAT(i, BATCH) loaded[i] = partials[(min(first + i, p.splits - 1) * p.tokens + token) * quads + quad];
         REPEAT(i, BATCH) total += first + i < p.splits ? loaded[i] : vec4(0);
     }
     store_quad(token, quad, total);

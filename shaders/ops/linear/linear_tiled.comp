@@ -1,5 +1,5 @@
-// Weights times many tokens with no optional feature, all in fp32. One group of columns at a time is decoded into
-// shared memory, and each invocation sums THREAD_QUADS quads of rows for THREAD_TOKENS tokens.
+// GEMM with no optional feature, all in fp32. One group of columns at a time is dequantized into shared memory, and
+// each invocation accumulates THREAD_QUADS quads of rows by THREAD_TOKENS tokens in registers.
 // Grid: (rows / ROWS, tokens / TOKENS, splits).
 #version 450
 #include "common.glsl"
@@ -18,11 +18,11 @@ const uint RUNS = CEIL_DIV(ROWS, THREADS);
 #include "runs.glsl"
 
 // A vector is four columns. Neighbouring invocations use neighbouring vectors.
-shared vec4 weight_tile[8 * ROWS];  // [columns, row in its quad, quad]
-shared vec4 x_tile[8 * TOKENS];  // [columns, token]
+shared vec4 weight_tile[8 * ROWS];  // [vector, row in its quad, quad]
+shared vec4 x_tile[8 * TOKENS];  // [vector, token]
 
 mat2x4 next_x[LOADS];
-vec4 sums[THREAD_QUADS * THREAD_TOKENS];
+vec4 acc[THREAD_QUADS * THREAD_TOKENS];
 
 void load_tiles(uint group) {
     REPEAT(run, RUNS) {
@@ -36,15 +36,15 @@ void load_tiles(uint group) {
     }
 }
 
-void publish_tiles() {
+void stage_tiles() {
     barrier();
     REPEAT(run, RUNS) {
         uint index = run * THREADS + gl_LocalInvocationID.x;
         if (index >= ROWS) continue;
-        REPEAT(span, SPANS) {
-            vec2 scales = span_scales(run, span);
-            REPEAT(v, 8 / SPANS) {
-                uint vector = span * 8 / SPANS + v;
+        REPEAT(sub, SUBBLOCKS) {
+            vec2 scales = scale_and_min(run, sub);
+            REPEAT(v, 8 / SUBBLOCKS) {
+                uint vector = sub * 8 / SUBBLOCKS + v;
                 vec4 codes;
                 REPEAT(i, 4) codes[i] = centered_code(run, vector * 4 + i);
                 weight_tile[vector * ROWS + index] = codes * scales.x - scales.y;
@@ -64,17 +64,17 @@ void multiply(uint vector, uint row_thread, uint token_thread) {
     REPEAT(q, THREAD_QUADS) REPEAT(r, 4) {
         vec4 row = weight_tile[vector * ROWS + r * QUADS + q * ROW_THREADS + row_thread];
         REPEAT(i, 4) REPEAT(t, THREAD_TOKENS) {
-            sums[q * THREAD_TOKENS + t][r] = fma(row[i], tokens[t][i], sums[q * THREAD_TOKENS + t][r]);
+            acc[q * THREAD_TOKENS + t][r] = fma(row[i], tokens[t][i], acc[q * THREAD_TOKENS + t][r]);
         }
     }
 }
 
 void main() {
     uint row_thread = gl_LocalInvocationID.x % ROW_THREADS, token_thread = gl_LocalInvocationID.x / ROW_THREADS;
-    REPEAT(i, THREAD_QUADS * THREAD_TOKENS) sums[i] = vec4(0);
+    REPEAT(i, THREAD_QUADS * THREAD_TOKENS) acc[i] = vec4(0);
     load_tiles(first_group());
     [[dont_unroll]] for (uint group = first_group(); group < end_group(); group++) {
-        publish_tiles();
+        stage_tiles();
         load_tiles(min(group + 1, end_group() - 1));
         [[dont_unroll]] for (uint vector = 0; vector < 8; vector++) multiply(vector, row_thread, token_thread);
     }
@@ -83,7 +83,7 @@ void main() {
         vec4 biases = load_bias(quad);
         REPEAT(t, THREAD_TOKENS) {
             uint token = gl_WorkGroupID.y * TOKENS + t * TOKEN_THREADS + token_thread;
-            store_quad(token, quad, sums[q * THREAD_TOKENS + t] + biases);
+            store_quad(token, quad, acc[q * THREAD_TOKENS + t] + biases);
         }
     }
 }

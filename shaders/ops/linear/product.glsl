@@ -1,8 +1,8 @@
-// What the kernels of `linear` share: result[token, row] = sum of weights[row, :] * x[token, :], plus bias[row].
-// The rows of x start on 16 bytes and hold whole groups. Workgroups along z take p.split_groups groups each, and
-// write results of their own for linear_sum.comp to add.
-#ifndef VKATTN_QUANT_PRODUCT
-#define VKATTN_QUANT_PRODUCT
+// What the product kernels share: result[token, row] = dot(weights[row, :], x[token, :]) + bias[row].
+// The rows of x start on 16 bytes and hold whole groups (see layout.glsl for the words).
+// Split-K: workgroups along z take p.split_groups groups each, and write partial results for linear_sum.comp to add.
+#ifndef VKATTN_LINEAR_PRODUCT
+#define VKATTN_LINEAR_PRODUCT
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 0) const uint THREADS = 64;
@@ -13,8 +13,8 @@ layout(push_constant) uniform Parameters {
     uint x_stride, result_stride, split_groups;
     uint bias_format;
     bool has_bias, has_token_scales;
-    float weight_gain, weight_loss;  // a power of two, and its inverse
-    uint zero;  // which compilers cannot know
+    float weight_prescale, weight_unscale;  // the power of two that fits weights in fp16, and its inverse
+    uint zero;  // 0, but opaque to the compiler: see in_register
 } p;
 
 #define LAYOUT_ID 2
@@ -32,7 +32,7 @@ uint last_quad() { return (p.rows - 1) / 4; }
 uint first_group() { return gl_WorkGroupID.z * p.split_groups; }
 uint end_group() { return min(first_group() + p.split_groups, psc(groups)); }
 
-// What undoes the scaling of a token into the range of fp16.
+// The factor that undoes linear_to_half.comp's prescaling of a token.
 float token_scale(uint token) {
     if (!p.has_token_scales) return 1;
     return token_scales[p.token_scales_offset + min(token, p.tokens - 1)];

@@ -1,8 +1,8 @@
 // Reads the bias and writes the result, a quad of rows at a time.
-#ifndef VKATTN_QUANT_RESULTS
-#define VKATTN_QUANT_RESULTS
+#ifndef VKATTN_LINEAR_RESULTS
+#define VKATTN_LINEAR_RESULTS
 #include "common.glsl"
-#include "halves.glsl"
+#include "fp16.glsl"
 
 layout(constant_id = RESULTS_ID) const uint RESULT_FORMAT = FORMAT_FP32;
 layout(constant_id = RESULTS_ID + 1) const bool WHOLE_QUADS = false;  // 4 divides the rows, stride and offset
@@ -33,7 +33,7 @@ void store_quad(uint token, uint quad, vec4 values) {
     } else if (RESULT_FORMAT == FORMAT_FP32) {
         result_vectors[at / 4] = values;
     } else {
-        result_pairs[at / 4] = uvec2(nearest_pair(RESULT_FORMAT, values.xy), nearest_pair(RESULT_FORMAT, values.zw));
+        result_pairs[at / 4] = uvec2(pack_nearest(RESULT_FORMAT, values.xy), pack_nearest(RESULT_FORMAT, values.zw));
     }
 }
 

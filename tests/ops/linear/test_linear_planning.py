@@ -117,7 +117,7 @@ def test_a_large_card_is_filled_in_one_launch(shape, tokens, family):
 def test_a_matvec_workgroup_fits_the_registers_of_a_compute_unit(format, tokens):
     problem = LinearProblem(format, 4096, 14336, tokens, FLOAT32)
     constants = next(plans(hardware_for(DEVICES[0]), problem, [Family.MATVEC_SUBGROUPS])).tiling.constants
-    held = 32 * constants["TOKENS"] + 4 * problem.bits * (1 + constants["EARLY_LOADS"])
+    held = 32 * constants["TOKENS"] + 4 * problem.bits * (1 + constants["PREFETCH"])
     assert held + 32 <= min(255, 65536 // constants["THREADS"])
 
 
@@ -130,7 +130,7 @@ def test_token_counts_that_share_a_key_share_their_candidates():
 
 def test_fragment_constants():
     layout = fragment_constants(SQUARE, NVIDIA_LAYOUTS)
-    assert (layout.lane_rows, layout.lane_depth, layout.weight_order) == (2, 4, 0x76532410)
+    assert (layout.lane_rows, layout.lane_depth, layout.a_layout) == (2, 4, 0x76532410)
     assert fragment_constants(SQUARE, dataclasses.replace(NVIDIA_LAYOUTS, b=None)) is None
-    sums_in_other_lanes = dataclasses.replace(NVIDIA_LAYOUTS, acc=NVIDIA_LAYOUTS.b)
-    assert fragment_constants(SQUARE, sums_in_other_lanes) is None
+    acc_in_other_lanes = dataclasses.replace(NVIDIA_LAYOUTS, acc=NVIDIA_LAYOUTS.b)
+    assert fragment_constants(SQUARE, acc_in_other_lanes) is None

@@ -7,8 +7,8 @@ import numpy as np
 from vkattn.dtypes import HostArray
 from vkattn.integers import ceil_div
 
-GROUP = 32  # columns that are decoded together
-QUAD = 4  # rows that share a record
+GROUP = 32  # adjacent columns, which are decoded together
+QUAD = 4  # adjacent rows, which are stored together as one record
 _SCAN_BYTES = 1 << 24
 
 
@@ -19,21 +19,21 @@ class BlockFormat:
     block_weights: int
     block_bytes: int
     bits: int  # of a code
-    has_coarse_scales: bool = False
-    has_fine_scales: bool = False
-    # The floats of a block, as (byte offset, the most that one is multiplied by): they bound its weights.
-    factors: tuple[tuple[int, int], ...] = ((0, 1),)
+    has_block_scales: bool = False
+    has_group_scales: bool = False
+    # A block's float scales, as (byte offset, the largest integer that multiplies it). They bound its weights.
+    scale_fields: tuple[tuple[int, int], ...] = ((0, 1),)
 
     def row_bytes(self, depth: int) -> int:
-        """In the file."""
+        """The size of a row in a GGUF file."""
         return depth // self.block_weights * self.block_bytes
 
     def record_bytes(self, depth: int) -> int:
-        """Of a quad of rows on the device."""
+        """The size of a quad of rows on the device."""
         groups = ceil_div(depth, GROUP)
-        coarse = depth // self.block_weights if self.has_coarse_scales else 0
-        fine = ceil_div(groups, 2) if self.has_fine_scales else 0
-        return 16 * (groups * self.bits + coarse + fine)
+        block_scales = depth // self.block_weights if self.has_block_scales else 0
+        group_scales = ceil_div(groups, 2) if self.has_group_scales else 0
+        return 16 * (groups * self.bits + block_scales + group_scales)
 
     def magnitude_bound(self, data: HostArray) -> float:
         """No finite weight in the contiguous bytes `data` is larger."""
@@ -41,7 +41,7 @@ class BlockFormat:
         patterns = data.reshape(-1, self.block_bytes).view(f"<u{dtype.itemsize}")
         step = _SCAN_BYTES // self.block_bytes
         bound = 0.0
-        for offset, multiple in self.factors:
+        for offset, multiple in self.scale_fields:
             column = patterns[:, offset // dtype.itemsize]
             largest = max(_largest_finite(column[i : i + step], dtype) for i in range(0, len(column), step))
             bound += largest * multiple

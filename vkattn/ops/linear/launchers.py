@@ -13,7 +13,7 @@ from vkattn.ops.linear.formats import GROUP, QUAD
 from vkattn.ops.linear.packed import PackedRows
 
 SUM_THREADS = 64
-_HELD = 8  # vectors of a token that an invocation of linear_to_half.comp keeps in registers
+_CACHED = 8  # vectors of a token that an invocation of linear_to_half.comp keeps in registers
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +24,9 @@ class LinearTiling:
     constants: Mapping[str, Scalar]
     rows: int  # of a workgroup
     tokens: int  # of a workgroup
-    step_groups: int  # taken by one round of its main loop
-    step_loops: int  # loop iterations in that round
-    other_loops: int
+    step_groups: int  # the groups of columns that one step of its main loop takes
+    step_loops: int  # loop iterations in that step, which count against `Limits.loop_iterations`
+    other_loops: int  # those outside the main loop
     half_tokens: bool = False  # it takes x in fp16 only
     subgroup_size: int | None = None
 
@@ -38,26 +38,26 @@ class Tokens(NamedTuple):
     """Activations whose rows start on 16 bytes and hold whole groups."""
 
     values: Tensor  # [tokens, depth]
-    scales: Tensor | None = None  # what each token's results are multiplied by
+    scales: Tensor | None = None  # per token, the factor that undoes its prescaling
 
 
 def to_half(x: Tensor, native_halves: bool) -> Tokens:
-    """`x` in fp16, each token scaled into range."""
+    """`x` in fp16, each token prescaled by a power of two into fp16's range."""
     if x.dtype == FLOAT16:
         return Tokens(x)
     device, (tokens, depth) = x.device, x.shape
     limits = device.capabilities.limits
-    fours = depth // 4
+    vectors = depth // 4
     most_threads = previous_power_of_two(min(limits.workgroup_invocations, limits.workgroup_size[0], 512))
-    threads = min(max(next_power_of_two(ceil_div(fours, _HELD)), 64), most_threads)
+    threads = min(max(next_power_of_two(ceil_div(vectors, _CACHED)), 64), most_threads)
     kernel = specialize(
         "linear_to_half",
-        {"THREADS": threads, "HELD": _HELD, "X_FORMAT": FORMATS[x.dtype], "NATIVE_HALVES": native_halves},
+        {"THREADS": threads, "CACHED": _CACHED, "X_FORMAT": FORMATS[x.dtype], "NATIVE_HALVES": native_halves},
     )
     halves, scales = Tensor.empty(device, x.shape, FLOAT16), Tensor.empty(device, (tokens,), FLOAT32)
     bindings = {"x": x, "halves": halves, "token_scales": scales}
-    push = {"tokens": tokens, "fours": fours, "x_stride": x.strides[0]}
-    launch(device, kernel, (1, tokens, 1), bindings, push, loops=2 * fours // threads + 16, work=x.size)
+    push = {"tokens": tokens, "vectors": vectors, "x_stride": x.strides[0]}
+    launch(device, kernel, (1, tokens, 1), bindings, push, loops=2 * vectors // threads + 16, work=x.size)
     return Tokens(halves, scales)
 
 
@@ -69,9 +69,9 @@ def multiply(
     if splits == 1:
         _launch_product(tiling, split_groups, weights, x, bias, out)
         return
-    parts = Tensor.empty(out.device, (splits * out.shape[0], round_up(weights.rows, QUAD)), FLOAT32)
-    _launch_product(tiling, split_groups, weights, x, None, parts)
-    _launch_sum(parts, bias, out, bool(tiling.constants["NATIVE_HALVES"]))
+    partials = Tensor.empty(out.device, (splits * out.shape[0], round_up(weights.rows, QUAD)), FLOAT32)
+    _launch_product(tiling, split_groups, weights, x, None, partials)
+    _launch_sum(partials, bias, out, bool(tiling.constants["NATIVE_HALVES"]))
 
 
 def _launch_product(
@@ -92,8 +92,8 @@ def _launch_product(
         "split_groups": split_groups,
         "x_stride": x.values.strides[0],
         "has_token_scales": x.scales is not None,
-        "weight_gain": weights.half_gain,
-        "weight_loss": 1 / weights.half_gain,
+        "weight_prescale": weights.prescale,
+        "weight_unscale": 1 / weights.prescale,
         "zero": 0,
     }
     launch(
@@ -107,16 +107,16 @@ def _launch_product(
     )
 
 
-def _launch_sum(parts: Tensor, bias: Tensor | None, out: Tensor, native_halves: bool) -> None:
+def _launch_sum(partials: Tensor, bias: Tensor | None, out: Tensor, native_halves: bool) -> None:
     tokens, rows = out.shape
-    splits = parts.shape[0] // tokens
+    splits = partials.shape[0] // tokens
     kernel = specialize(
         "linear_sum", {"THREADS": SUM_THREADS, "NATIVE_HALVES": native_halves, **_result_constants(out)}
     )
     grid = (ceil_div(rows, QUAD * SUM_THREADS), tokens, 1)
     push = {**_result_push(bias, out), "tokens": tokens, "splits": splits}
-    bindings = {"parts": parts, "bias": bias, "result": out}
-    launch(out.device, kernel, grid, bindings, push, loops=splits + 16, work=parts.size)
+    bindings = {"partials": partials, "bias": bias, "result": out}
+    launch(out.device, kernel, grid, bindings, push, loops=splits + 16, work=partials.size)
 
 
 def _result_constants(out: Tensor) -> dict[str, Scalar]:

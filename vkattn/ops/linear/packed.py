@@ -14,8 +14,8 @@ class PackedRows(NamedTuple):
     format: BlockFormat
     rows: int
     depth: int
-    band_rows: int
-    half_gain: float  # the power of two that brings these weights into the range of fp16
+    band_rows: int  # the rows that are interleaved: see shaders/ops/linear/layout.glsl
+    prescale: float  # the power of two that brings these weights into the range of fp16
 
     @property
     def groups(self) -> int:
@@ -26,7 +26,7 @@ class PackedRows(NamedTuple):
         return {"FORMAT": self.format.id, "BAND_QUADS": self.band_rows // QUAD}
 
     def narrow(self, first_row: int, rows: int) -> PackedRows:
-        """Cut only between bands."""
+        """A view of some rows. `first_row` must be the first of a band."""
         if rows == self.rows:
             return self
         return self._replace(records=self.records.narrow(0, first_row // QUAD, ceil_div(rows, QUAD)), rows=rows)

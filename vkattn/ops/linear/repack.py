@@ -21,7 +21,7 @@ def empty_rows(device: Device, format: BlockFormat, rows: int, depth: int, band_
 
 
 def repack(blocks: HostArray, target: PackedRows) -> PackedRows:
-    """Fill `target` from uint8 [rows, bytes of a row], and return it with its `half_gain`."""
+    """Fill `target` from uint8 [rows, bytes of a row], and return it with its `prescale`."""
     device, format = target.records.device, target.format
     most_rows = min(
         _UPLOAD_BYTES // format.row_bytes(target.depth),
@@ -35,7 +35,7 @@ def repack(blocks: HostArray, target: PackedRows) -> PackedRows:
         device.upload(source.buffer, 0, data, data.dtype)
         _launch_repack(source, target.narrow(first_row, rows))
     exponent = 0 if format.name == "F16" else 15 - math.frexp(bound)[1]
-    return target._replace(half_gain=math.ldexp(1, min(exponent, 126)))
+    return target._replace(prescale=math.ldexp(1, min(exponent, 126)))
 
 
 def _launch_repack(blocks: Tensor, target: PackedRows) -> None:

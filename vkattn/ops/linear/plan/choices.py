@@ -8,7 +8,7 @@ from vkattn.ops.linear.plan.tilings import Choice, Family, Hardware, LinearProbl
 
 
 def choices(hardware: Hardware, problem: LinearProblem, family: Family) -> Iterator[Choice]:
-    """For a power of two of tokens. Some may not fit the device; the last of each family is the smallest."""
+    """`problem.tokens` is a power of two. Some may not fit the device; the last of each family is the smallest."""
     if family == Family.TILED:
         return _tiled(hardware, problem)
     if family == Family.COOPMAT_SHARED:
@@ -32,6 +32,7 @@ def _matvec(hardware: Hardware, problem: LinearProblem, family: Family) -> Itera
         most_threads = 512 if tokens == 1 and problem.bits < 32 else 256
         passes = ceil_div(problem.groups, min(most_threads, limits.workgroup_invocations, limits.workgroup_size[0]))
         threads = round_up(ceil_div(problem.groups, passes), capabilities.subgroup_size)
+        # Enough quads to a workgroup that all workgroups are resident at once.
         resident = capabilities.compute_units * max((512 if tokens == 1 else 256) // threads, 1)
         quads = min(ceil_div(ceil_div(problem.rows, QUAD), resident), 16)
         for count in (quads, 8, 4, 2, 1):
@@ -56,7 +57,7 @@ def _shared(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
     sizes = [(2, 1, 2), (1, 1, 1)]
     if not hardware.is_software:
         token_tiles = ceil_div(min(problem.tokens, 128), shape.n)
-        most_tiles = 128 * lanes // (shape.m * shape.n)  # 128 registers of sums
+        most_tiles = 128 * lanes // (shape.m * shape.n)  # accumulators may take 128 registers
         tiles = max(min(token_tiles, most_tiles // 2), 1)
         sizes = [(4, 2, tiles), (4, 2, ceil_div(tiles, 2)), (4, 1, ceil_div(tiles, 2)), *sizes]
     for subgroups, row_tiles, token_tiles in sizes:
@@ -85,19 +86,19 @@ def _direct(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
 def _coopmat_matvec(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
     """About 16 subgroups on each compute unit keep memory busy."""
     tiles = ceil_div(problem.rows, hardware.quad_tiles * hardware.matrix.m)
-    steps = ceil_div(problem.groups, hardware.lane_groups)
+    steps = ceil_div(problem.groups, hardware.step_groups)
     best = min(previous_power_of_two(hardware.capabilities.compute_units * 16 // tiles), 16)
     if best == 16 and problem.tokens == 1 and problem.bits <= 6:  # registers allow more, if they share the row evenly
         best = max((count for count in (20, 24, 28) if steps % count == 0), default=best)
     most = 2 if hardware.is_software else steps
-    tokens = min(problem.tokens, 2, hardware.matrix.n // hardware.lane_groups)
+    tokens = min(problem.tokens, 2, hardware.matrix.n // hardware.step_groups)
     choice = {"family": Family.COOPMAT_MATVEC, "row_tiles": hardware.quad_tiles, "tokens": tokens, "splits": 1}
     for subgroups in (max(best, 4), 16, 8, 4, 1):
         yield choice | {"threads": min(subgroups, most) * hardware.lanes}
 
 
 def _splits(hardware: Hardware, problem: LinearProblem, rows: int, tokens: int, per_unit: int) -> Iterator[int]:
-    """Parts to cut the depth into, so that tiles of this size fill a device that runs `per_unit` on each unit."""
+    """Split-K factors with which such tiles fill the device, if a compute unit runs `per_unit` workgroups."""
     tiles = ceil_div(problem.rows, rows) * ceil_div(problem.tokens, tokens)
     most = 1 if hardware.is_software else max(problem.groups // 8, 1)
     best = max(hardware.capabilities.compute_units * per_unit // tiles, 1)

@@ -27,8 +27,8 @@ __all__ = [
 ]
 
 MOST_DEPTH = 1 << 20
-_SCRATCH_BYTES = 1 << 27  # of fp16 tokens, and of the results of splits, at one time
-_PIECE_ROWS = 256  # pieces hold a multiple of this, so that they hold whole tiles
+_SCRATCH_BYTES = 1 << 27  # the most for x in fp16, and for split-K's partial results, at one time
+_PIECE_ROWS = 256  # a weight too large for one buffer is cut into pieces of a multiple of this: whole tiles
 _SMALL_WEIGHTS = 1 << 24
 _FEW_ROWS_PER_UNIT = 10  # with fewer, the tall tiles of COOPMAT_MATVEC leave most of a device idle
 _MATVEC = (Family.COOPMAT_MATVEC, Family.MATVEC_SUBGROUPS, Family.MATVEC)
@@ -38,7 +38,7 @@ _COOPMAT = (Family.COOPMAT_DIRECT, Family.COOPMAT_SHARED)
 class LinearPlan(NamedTuple):
     choice: Choice
     tiling: LinearTiling
-    split_groups: int  # groups of columns for one workgroup
+    split_groups: int  # split-K: the groups of columns that one workgroup takes
     rows: int  # the most in one launch
     tokens: int  # the most in one launch
 
@@ -99,7 +99,7 @@ def _suits(hardware: Hardware, problem: LinearProblem, family: Family) -> bool:
         return can_reduce
     if family == Family.COOPMAT_SHARED:
         return shape is not None
-    if layout is None or hardware.is_software:  # which takes many seconds to compile the other two
+    if layout is None or hardware.is_software:  # a software driver takes many seconds to compile the other two
         return False
     if family == Family.COOPMAT_DIRECT:
         return True

@@ -49,8 +49,8 @@ class LinearProblem(NamedTuple):
 
 class Hardware(NamedTuple):
     capabilities: Capabilities
-    shape: MatrixShape | None
-    layout: FragmentConstants | None
+    shape: MatrixShape | None  # None without cooperative matrices
+    layout: FragmentConstants | None  # None unless weights can be decoded straight into A operands
 
     @property
     def is_software(self) -> bool:
@@ -73,13 +73,13 @@ class Hardware(NamedTuple):
         return self.layout
 
     @property
-    def lane_groups(self) -> int:
-        """The groups of columns that one multiply draws on."""
+    def step_groups(self) -> int:
+        """The groups of columns that one MMA takes its K columns from."""
         return self.matrix.k // self.known_layout.lane_depth
 
     @property
     def quad_tiles(self) -> int:
-        """The weight matrices in which a lane has a whole quad of rows."""
+        """How many A operands it takes to give each lane a whole quad of rows."""
         return ceil_div(QUAD, self.known_layout.lane_rows)
 
 
@@ -88,13 +88,13 @@ def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Li
     constants: dict[str, Scalar] = {
         "THREADS": choice["threads"],
         "FORMAT": BLOCK_FORMATS[problem.format].id,
-        "groups": 0 if hardware.is_software else problem.groups,  # there, compiling costs more than it saves
+        "groups": 0 if hardware.is_software else problem.groups,  # 0 is pushed instead, and saves compiles
         "NATIVE_HALVES": hardware.capabilities.vendor_id == _NVIDIA and family not in PORTABLE_FAMILIES,
     }
     if family == Family.TILED:
         return _tiled(choice, constants)
     if family in (Family.MATVEC, Family.MATVEC_SUBGROUPS):
-        constants["EARLY_LOADS"] = problem.bits <= 8 and not hardware.is_software
+        constants["PREFETCH"] = problem.bits <= 8 and not hardware.is_software
         return _matvec(hardware.capabilities, choice, constants)
     if family == Family.COOPMAT_MATVEC:
         return _coopmat_matvec(hardware, choice, constants)
@@ -103,11 +103,11 @@ def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Li
 
 def _matvec(capabilities: Capabilities, choice: Choice, constants: dict[str, Scalar]) -> LinearTiling:
     threads, tokens, quads = choice["threads"], choice["tokens"], choice["quads"]
-    shader, parts = "linear_matvec", threads
+    shader, partials = "linear_matvec", threads
     if choice["family"] == Family.MATVEC_SUBGROUPS:
-        shader, parts = "linear_matvec.subgroups", ceil_div(threads, capabilities.subgroup_size_range[0])
-    constants |= {"TOKENS": tokens, "QUADS": quads, "PARTS": parts}
-    reduction_loops = ceil_div(quads * tokens, threads) * (parts + 8) + 1
+        shader, partials = "linear_matvec.subgroups", ceil_div(threads, capabilities.subgroup_size_range[0])
+    constants |= {"TOKENS": tokens, "QUADS": quads, "PARTIALS": partials}
+    reduction_loops = ceil_div(quads * tokens, threads) * (partials + 8) + 1
     return LinearTiling(shader, constants, quads * QUAD, tokens, threads, quads + 2, reduction_loops)
 
 
@@ -123,8 +123,8 @@ def _coopmat(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -
     row_tiles, token_tiles = choice["row_tiles"], choice["token_tiles"]
     constants |= _matrix_constants(hardware, row_tiles) | {"TOKEN_TILES": token_tiles}
     if choice["family"] == Family.COOPMAT_DIRECT:
-        shader, step_groups = "linear_coopmat_direct", hardware.lane_groups
-        constants |= _lane_constants(hardware) | {"OCTETS": choice["octets"]}
+        shader, step_groups = "linear_coopmat_direct", hardware.step_groups
+        constants |= _fragment_constants(hardware) | {"OCTETS": choice["octets"]}
     else:
         shader, step_groups = "linear_coopmat_shared", choice["step_groups"]
         constants["STEP_GROUPS"] = step_groups
@@ -142,13 +142,13 @@ def _coopmat(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -
 
 
 def _coopmat_matvec(hardware: Hardware, choice: Choice, constants: dict[str, Scalar]) -> LinearTiling:
-    constants |= _matrix_constants(hardware, choice["row_tiles"]) | _lane_constants(hardware)
+    constants |= _matrix_constants(hardware, choice["row_tiles"]) | _fragment_constants(hardware)
     return LinearTiling(
         "linear_coopmat_matvec",
         constants | {"TOKENS": choice["tokens"]},
         rows=choice["row_tiles"] * hardware.matrix.m,
         tokens=choice["tokens"],
-        step_groups=choice["threads"] // hardware.lanes * hardware.lane_groups,
+        step_groups=choice["threads"] // hardware.lanes * hardware.step_groups,
         step_loops=1,
         other_loops=2 * QUAD,
         subgroup_size=required_subgroup_size(hardware.capabilities),
@@ -157,8 +157,8 @@ def _coopmat_matvec(hardware: Hardware, choice: Choice, constants: dict[str, Sca
 
 def _matrix_constants(hardware: Hardware, row_tiles: int) -> dict[str, Scalar]:
     shape = hardware.matrix
-    return {"M": shape.m, "N": shape.n, "K": shape.k, "LANES": hardware.lanes, "ROW_TILES": row_tiles}
+    return {"M": shape.m, "N": shape.n, "K": shape.k, "SUBGROUP": hardware.lanes, "ROW_TILES": row_tiles}
 
 
-def _lane_constants(hardware: Hardware) -> dict[str, Scalar]:
+def _fragment_constants(hardware: Hardware) -> dict[str, Scalar]:
     return {name.upper(): value for name, value in hardware.known_layout._asdict().items()}

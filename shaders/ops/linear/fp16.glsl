@@ -1,11 +1,11 @@
-// Conversions of fp16 that do not depend on the device, which may flush subnormals or round toward zero.
-#ifndef VKATTN_QUANT_HALVES
-#define VKATTN_QUANT_HALVES
+// fp16 conversions that give the same bits on every device. Built-in ones may flush subnormals or round toward zero.
+#ifndef VKATTN_LINEAR_FP16
+#define VKATTN_LINEAR_FP16
 #include "elements.glsl"
 
-layout(constant_id = 1) const bool NATIVE_HALVES = false;  // the device is known to do neither
+layout(constant_id = 1) const bool NATIVE_HALVES = false;  // this device's are known to do neither
 
-vec2 exact_halves(uint word) {
+vec2 unpack_fp16_exactly(uint word) {
     if (NATIVE_HALVES) return unpackHalf2x16(word);
     uvec2 bits = uvec2(word << 16, word);
     uvec2 magnitude = (bits >> 3) & 0x0FFFE000u;
@@ -15,7 +15,7 @@ vec2 exact_halves(uint word) {
     return uintBitsToFloat(floatBitsToUint(value) | (bits & 0x80000000u));
 }
 
-uint nearest_pair(uint format, vec2 pair) {
+uint pack_nearest(uint format, vec2 pair) {
     return NATIVE_HALVES && format == FORMAT_FP16 ? packHalf2x16(pair) : pack_pair(format, pair);
 }
 

@@ -24,10 +24,10 @@ def plan_error(plan, x, weight, values):
 
 @pytest.mark.once
 @pytest.mark.parametrize(("family", "format"), [(Family.COOPMAT_DIRECT, "Q5_1"), (Family.COOPMAT_MATVEC, "Q5_1")])
-def test_in_the_order_of_this_driver(device, family, format):
+def test_in_the_fragment_layout_of_this_driver(device, family, format):
     hardware = hardware_of(device)
     if hardware.layout is None:
-        pytest.skip("needs cooperative matrices in a known order")
+        pytest.skip("needs cooperative matrices with a known fragment layout")
     weight, values = random_weight(device, format, 45, 608)
     x = normal(11, 608) * np.float32(1e5)
     plan = next(plans(hardware, LinearProblem(format, 45, 608, 11, x.dtype), [family]))
@@ -56,7 +56,7 @@ def test_every_candidate_for_tuning(device, tokens):
         assert plan_error(plan, x, weight, values) < 6e-4, plan.choice
 
 
-def test_an_unknown_order_goes_through_shared_memory(make_device):
+def test_an_unknown_fragment_layout_goes_through_shared_memory(make_device):
     device = matrix_order.assume_unknown(make_device())
     if hardware_of(device).shape is None:
         pytest.skip("needs cooperative matrices")
