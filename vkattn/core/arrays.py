@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vkattn.core.copy import dense
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import BFLOAT16, INT32, DType, HostArray, device_dtype
 from vkattn.errors import InvalidArgumentError
@@ -110,6 +111,11 @@ def resident(array: Array, device: Device, name: str, *, dense_rows: bool = True
         return array
     tensor = upload(unexpanded(array, dense_rows=dense_rows), device, name)
     return tensor if tensor.shape == array.shape else tensor.broadcast_to(array.shape)
+
+
+def dense_on(array: Array, device: Device, name: str) -> Tensor:
+    """`array` on the device, in C order from the start of a buffer."""
+    return dense(array) if isinstance(array, Tensor) else upload(array, device, name)
 
 
 def check_out(out: ArrayLike, shape: Shape, dtype: DType, inputs: Mapping[str, object]) -> Array:

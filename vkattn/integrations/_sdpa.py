@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.core.arrays import Array, ArrayLike, as_array, common_device, deliver
+from vkattn.core.arguments import check_broadcast, flag, float_array
+from vkattn.core.arrays import Array, ArrayLike, common_device, deliver, refuse_host_result_in_capture
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.dtypes import BOOL, HOST_FLOATS, device_dtype
+from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.integrations._torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.ops.attention.api import attention
-from vkattn.ops.attention.arguments import check_flag
 
 # By the names that `attention` gives them: q, k, v, out and perhaps mask. All have the same number of axes.
 Operands = dict[str, Any]
@@ -46,12 +46,13 @@ def scaled_dot_product_attention(
     query, key, value = autocast(query), autocast(key), autocast(value)
 
     def compute() -> Any:
-        causal, grouped = check_flag(is_causal, "is_causal"), check_flag(enable_gqa, "enable_gqa")
+        causal, grouped = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
         given = dict(query=query, key=key, value=value) | ({} if attn_mask is None else dict(attn_mask=attn_mask))
-        arrays = {name: as_array(array, name) for name, array in given.items()}
+        arrays = {name: float_array(name, array, or_bool=name == "attn_mask") for name, array in given.items()}
         _check_dtypes(arrays)
         leading = _leading_axes(arrays, grouped)
         device, dtype = common_device(None, arrays), arrays["query"].dtype
+        refuse_host_result_in_capture(device, "query", query)
         with device.operation():
             shape = (*leading, arrays["query"].shape[-2], arrays["value"].shape[-1])
             result = Tensor.empty(device, shape, device_dtype(dtype))
@@ -66,8 +67,6 @@ def scaled_dot_product_attention(
 def _check_dtypes(arrays: dict[str, Array]) -> None:
     dtype = arrays["query"].dtype
     for name, array in arrays.items():
-        if array.dtype not in HOST_FLOATS and (name, array.dtype) != ("attn_mask", BOOL):
-            raise InvalidArgumentError(f"{name} is {array.dtype}; pass {'bool or ' * (name == 'attn_mask')}floats")
         if name != "attn_mask" and array.dtype != dtype:
             raise InvalidArgumentError(f"{name} is {array.dtype} and query is {dtype}; convert them to one dtype")
 
@@ -90,10 +89,8 @@ def _leading_axes(arrays: dict[str, Array], grouped: bool) -> Shape:
     except ValueError:
         advice = "" if grouped else " (for grouped heads, pass enable_gqa=True)"
         raise InvalidArgumentError(f"{shapes}; all axes but the last two must broadcast together{advice}") from None
-    mask, scores = arrays["attn_mask"].shape if "attn_mask" in arrays else (), (*leading, q[-2], k[-2])
-    pairs = zip(reversed(mask), reversed(scores), strict=False)
-    if len(mask) > len(scores) or any(size not in (1, wanted) for size, wanted in pairs):
-        raise InvalidArgumentError(f"attn_mask has shape {mask}, which does not broadcast to the scores' {scores}")
+    if "attn_mask" in arrays:
+        check_broadcast("attn_mask", arrays["attn_mask"].shape, (*leading, q[-2], k[-2]), "the scores'")
     return leading
 
 

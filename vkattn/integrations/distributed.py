@@ -9,13 +9,14 @@ import numpy as np
 import torch
 import torch.distributed
 
+from vkattn.core.arguments import flag, item_integers
 from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, is_torch, upload
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, VkattnError
 from vkattn.integrations._torch_calls import forward_only
 from vkattn.ops.attention import api as local
-from vkattn.ops.attention.arguments import MOST_TOKENS, check_flag, check_integers
+from vkattn.ops.attention.arguments import MOST_TOKENS
 from vkattn.ops.attention.merge import merge_states
 from vkattn.runtime.device import Device
 
@@ -52,7 +53,7 @@ def attention(
         with _together(group) as shared:
             if options.get("out") is not None:
                 raise InvalidArgumentError("out is given, but distributed attention allocates its result; leave it out")
-            with_lse = check_flag(return_lse, "return_lse")
+            with_lse = flag("return_lse", return_lse)
             queries, keys, values = (local.head_major(x, name, layout) for name, x in (("q", q), ("k", k), ("v", v)))
             on = common_device(device, {"q": queries, "k": keys, "v": values})
             lengths = _per_item(keys.shape[2] if kv_lens is None else kv_lens, "kv_lens", queries.shape[0], 0)
@@ -115,4 +116,4 @@ def _on_host(value: ArrayLike, name: str) -> HostArray:
 
 
 def _per_item(value: ArrayLike, name: str, batch: int, low: int) -> HostArray:
-    return _on_host(check_integers(value, name, batch, low, MOST_TOKENS), name).astype(np.int64)
+    return _on_host(item_integers(name, value, batch, low, MOST_TOKENS), name).astype(np.int64)

@@ -1,8 +1,7 @@
 """The calling convention that the public functions of `vkattn.kernels` share."""
 
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from vkattn.compiler.module import Scalar
 from vkattn.core import arrays
@@ -14,25 +13,6 @@ from vkattn.dtypes import FLOAT16, FLOAT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Kernel
-
-Choice = TypeVar("Choice")
-
-
-def one_of(name: str, value: Choice, choices: Iterable[Choice]) -> Choice:
-    choices = tuple(choices)
-    if getattr(value, "ndim", 0) != 0 or value not in choices:
-        raise InvalidArgumentError(f"{name} is {value!r}; pass one of {', '.join(map(repr, choices))}")
-    return choices[choices.index(value)]
-
-
-def flag(name: str, value: bool) -> bool:
-    return one_of(name, value, (False, True))
-
-
-def integer(name: str, value: object, low: int = 1, high: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise InvalidArgumentError(f"{name} is {value!r}; pass an integer from {low} to {high}")
-    return int(value)
 
 
 def sized_kernel(shader: str, sizes: Mapping[str, int], specialize: bool, **switches: Scalar) -> Kernel:

@@ -5,25 +5,24 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
+from vkattn.core.arguments import check_size, flag, float_array, integer_array, one_of, result_device
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
-    as_array,
-    check_out,
-    common_device,
     deliver,
     refuse_host_result_in_capture,
     resident,
 )
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.dtypes import FLOAT32, HOST_FLOATS, INT32, device_dtype
-from vkattn.errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
+from vkattn.dtypes import FLOAT32, device_dtype
+from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention import routing
-from vkattn.ops.attention.arguments import Options, check_flag, check_options
+from vkattn.ops.attention.arguments import Options, check_options
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, ROUTES
 from vkattn.runtime.device import Device
 
 MOST_HEAD_DIM = 576
+KERNELS = ("auto", *ROUTES)
 _SMALLEST_PAGE = 16
 
 
@@ -147,18 +146,14 @@ def run_checked(
     device: Device | None,
 ) -> Any:
     """The rest of a call, once q, k, v (in "bhsd" order), `options` and `kernel` are checked. `like` is q as given."""
-    return_lse = check_flag(return_lse, "return_lse")
+    return_lse = flag("return_lse", return_lse)
     batch, heads, queries, _ = q.shape
     shape = (batch, heads, queries, value_dim) if layout == "bhsd" else (batch, queries, heads, value_dim)
-    inputs = {"q": q, "k": k, "v": v, **options.arrays()}
-    if out is not None:
-        check_out(out, shape, device_dtype(q.dtype) if isinstance(out, Tensor) else q.dtype, inputs)
-    device = common_device(device, {**inputs, "out": out})
-    refuse_host_result_in_capture(device, "q", like)
-    if out is not None:
-        refuse_host_result_in_capture(device, "out", out)
+    device = result_device(device, {"q": q, "k": k, "v": v, **options.arrays()}, out, shape, q.dtype)
+    if return_lse:
+        refuse_host_result_in_capture(device, "q", like)
     for name, array in (("q", q), ("k", k), ("v", v)):
-        check_size(array, name, device)
+        check_size(name, array, device)
 
     with device.operation():
         result = out if isinstance(out, Tensor) else Tensor.empty(device, shape, device_dtype(q.dtype))
@@ -166,28 +161,23 @@ def run_checked(
         if 0 not in shape:
             q_on, k_on, v_on = (resident(array, device, name) for name, array in (("q", q), ("k", k), ("v", v)))
             target = result if layout == "bhsd" else result.permute(0, 2, 1, 3)
-            routing.run(options.call(q_on, k_on, v_on, target, lse, keys), kernel)
+            routing.run(options.call(q_on, k_on, v_on, target, lse, keys), str(kernel))
         answer = deliver(result, like, q.dtype, out)
         return answer if lse is None else (answer, deliver(lse, like))
 
 
 def is_fused(kernel: str) -> bool:
     """Whether `kernel`, which is checked here, leads to a fused kernel and not to a ported one."""
-    if not isinstance(kernel, str) or (kernel != "auto" and kernel not in ROUTES):
-        raise InvalidArgumentError(f"kernel is {kernel!r}; use 'auto' or one of {', '.join(map(repr, ROUTES))}")
-    return kernel == "auto" or kernel in FUSED_ROUTES
+    return one_of("kernel", kernel, KERNELS) == "auto" or kernel in FUSED_ROUTES
 
 
 def head_major(value: ArrayLike, name: str, layout: str) -> Array:
     """One of q, k and v as a float array in "bhsd" order."""
-    if not isinstance(layout, str) or layout not in ("bhsd", "bshd"):
-        raise InvalidArgumentError(f'layout is {layout!r}; use "bhsd" or "bshd"')
-    array = as_array(value, name)
+    one_of("layout", layout, ("bhsd", "bshd"))
+    array = float_array(name, value)
     if array.ndim != 4:
         axes = "batch, heads, tokens" if layout == "bhsd" else "batch, tokens, heads"
         raise InvalidArgumentError(f"{name} has shape {array.shape}; it needs four axes: [{axes}, head size]")
-    if array.dtype not in HOST_FLOATS:
-        raise InvalidArgumentError(f"{name} is {array.dtype}; use float32, float16, bfloat16 or float64")
     if layout == "bhsd":
         return array
     return array.permute(0, 2, 1, 3) if isinstance(array, Tensor) else array.swapaxes(1, 2)
@@ -198,14 +188,6 @@ def check_head_dim(size: int, name: str) -> None:
         raise InvalidArgumentError(f"{name} has a head size of {size}; it must be at least 1")
     if size > MOST_HEAD_DIM:
         raise UnsupportedError(f"{name} has a head size of {size:,}; the most is {MOST_HEAD_DIM}")
-
-
-def check_size(array: Array, name: str, device: Device) -> None:
-    """A broadcast array takes no memory, but one that could not be stored would never be worked through either."""
-    if isinstance(array, np.ndarray):
-        nbytes, memory = array.size * device_dtype(array.dtype).itemsize, device.capabilities.limits.memory_bytes
-        if nbytes > memory:
-            raise OutOfMemoryError(f"{name} stands for {nbytes:,} bytes, and {device.name} has {memory:,}; use less")
 
 
 def _check_shapes(q: Array, k: Array, v: Array, layout: str, *, paged: bool) -> None:
@@ -231,10 +213,8 @@ def _check_shapes(q: Array, k: Array, v: Array, layout: str, *, paged: bool) -> 
 
 
 def _check_table(block_table: ArrayLike, batch: int, pool: Shape, kv_lens: ArrayLike) -> Array:
-    table = as_array(block_table, "block_table")
+    table = integer_array("block_table", block_table)
     pages, _, page_size, _ = pool
-    if table.dtype != INT32 if isinstance(table, Tensor) else table.dtype.kind not in "iu":
-        raise InvalidArgumentError(f"block_table is {table.dtype}; pass integers (int32 on the device)")
     if table.ndim != 2 or table.shape[0] != batch:
         raise InvalidArgumentError(f"block_table has shape {table.shape}; it needs one row for each of {batch} items")
     if kv_lens is None:

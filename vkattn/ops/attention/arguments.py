@@ -1,12 +1,20 @@
 """Checks attention's options against the shape of its scores, and puts them on the device."""
 
-import math
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from vkattn.core.arguments import (
+    FLOAT32_MAX,
+    as_integer,
+    check_broadcast,
+    flag,
+    float_array,
+    item_integers,
+    number,
+    softmax_scale,
+)
 from vkattn.core.arrays import Array, ArrayLike, as_array, resident, unexpanded, upload
 from vkattn.core.copy import dense
 from vkattn.core.tensor import Shape, Tensor
@@ -15,7 +23,6 @@ from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.call import AttentionCall
 
 MOST_TOKENS = 2**28  # positions and their differences then fit 32-bit integers
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(slots=True)
@@ -44,7 +51,7 @@ class Options:
         def term(array: Array | None, name: str) -> Tensor | None:
             if isinstance(array, np.ndarray) and array.dtype == FLOAT64:  # finite values must stay finite
                 array = unexpanded(array, dense_rows=False)
-                array = np.where(np.isinf(array), array, np.clip(array, -_FLOAT32_MAX, _FLOAT32_MAX))
+                array = np.where(np.isinf(array), array, np.clip(array, -FLOAT32_MAX, FLOAT32_MAX))
             return None if array is None else resident(array, device, name, dense_rows=False).broadcast_to(scores)
 
         def table(array: Array | None, name: str, dtype: Any) -> Tensor | None:
@@ -92,82 +99,46 @@ def check_options(
     batch, heads, queries, keys = scores
     if max(queries, keys) > MOST_TOKENS:
         raise UnsupportedError(f"q has {queries:,} tokens and k has {keys:,}; the most is {MOST_TOKENS:,}")
-    if softcap is not None and (softcap := _number(softcap, "softcap")) < 1 / _FLOAT32_MAX:
-        raise InvalidArgumentError(f"softcap is {softcap}; pass a positive number, or None for no cap")
     return Options(
         mask=None if mask is None else _term(mask, "mask", scores),
         bias=None if bias is None else _term(bias, "bias", scores),
-        causal=check_flag(causal, "causal"),
-        scale=head_dim**-0.5 if scale is None else _number(scale, "scale"),
+        causal=flag("causal", causal),
+        scale=softmax_scale(scale, head_dim),
         q_offset=None if q_offset is None else _offsets(q_offset, batch),
-        kv_lens=None if kv_lens is None else check_integers(kv_lens, "kv_lens", batch, 0, keys),
+        kv_lens=None if kv_lens is None else item_integers("kv_lens", kv_lens, batch, 0, keys),
         window=(None, None) if window is None else _window(window),
-        softcap=softcap,
+        softcap=None if softcap is None else _softcap(softcap),
         sinks=None if sinks is None else _per_head(sinks, "sinks", heads),
         alibi_slopes=None if alibi_slopes is None else _per_head(alibi_slopes, "alibi_slopes", heads),
     )
 
 
-def check_flag(value: object, name: str) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise InvalidArgumentError(f"{name} is {value!r}; pass True or False")
-    return bool(value)
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def check_integers(value: ArrayLike, name: str, batch: int, low: int, high: int) -> Array:
-    """One integer per item, or one for all. Those on the device cannot be seen from here: the shaders clamp them."""
-    array = as_array(value, name)
-    if array.size and (array.dtype != INT32 if isinstance(array, Tensor) else array.dtype.kind not in "iu"):
-        raise InvalidArgumentError(f"{name} is {array.dtype}; pass integers (int32 on the device)")
-    if array.shape not in ((batch,), ()):
-        raise InvalidArgumentError(f"{name} has shape {array.shape}; pass one integer for each of the {batch} items")
-    if isinstance(array, Tensor):
-        return array if array.ndim else array.broadcast_to((batch,))
-    if array.size and not low <= int(array.min()) <= int(array.max()) <= high:
-        wrong = array.min() if int(array.min()) < low else array.max()
-        raise InvalidArgumentError(f"{name} holds {wrong}; each must be from {low:,} to {high:,}")
-    return np.broadcast_to(array, (batch,))
-
-
 def _offsets(value: ArrayLike, batch: int) -> int | Array:
-    array = check_integers(value, "q_offset", batch, -MOST_TOKENS, MOST_TOKENS)
+    array = item_integers("q_offset", value, batch, -MOST_TOKENS, MOST_TOKENS)
     if isinstance(array, np.ndarray) and array.size and array.strides == (0,):
         return int(array[0])
     return array
 
 
-def _number(value: Any, name: str) -> float:
-    try:
-        number = math.nan if isinstance(value, str | bytes | bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not abs(number) <= _FLOAT32_MAX:
-        raise InvalidArgumentError(f"{name} is {value!r}; pass a finite number")
-    return number
+def _softcap(value: object) -> float:
+    if isinstance(value, bool) or (cap := number("softcap", value)) < 1 / FLOAT32_MAX:
+        raise InvalidArgumentError(f"softcap is {value}; pass a positive number, or None for no cap")
+    return cap
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:
-    sides = window if isinstance(window, tuple | list) else ()
-    if len(sides) != 2 or not all(side is None or (is_integer(side) and side >= 0) for side in sides):
-        raise InvalidArgumentError(f"window is {window!r}; pass (left, right), each at least 0 or None for no bound")
-    left, right = (None if side is None else int(side) for side in sides)
-    return left, right
+    if isinstance(window, tuple | list) and len(window) == 2:
+        left, right = map(as_integer, window)
+        if all(
+            side is None if bound is None else bound >= 0 for side, bound in zip(window, (left, right), strict=True)
+        ):
+            return left, right
+    raise InvalidArgumentError(f"window is {window!r}; pass (left, right), each at least 0 or None for no bound")
 
 
 def _term(value: ArrayLike, name: str, scores: Shape) -> Array:
-    array = as_array(value, name)
-    if array.dtype not in HOST_FLOATS and (name != "mask" or array.dtype != BOOL):
-        wanted = "bool (True attends) or float (added to the scores)" if name == "mask" else "a float array"
-        raise InvalidArgumentError(f"{name} is {array.dtype}; pass {wanted}")
-    pairs = zip(reversed(array.shape), reversed(scores), strict=False)
-    if array.ndim > 4 or any(size not in (1, wanted) for size, wanted in pairs):
-        raise InvalidArgumentError(
-            f"{name} has shape {array.shape}, which does not broadcast to [B,H,Lq,Lk] = {scores}"
-        )
+    array = float_array(name, value, or_bool=name == "mask")
+    check_broadcast(name, array.shape, scores, "[B,H,Lq,Lk] =")
     return array
 
 

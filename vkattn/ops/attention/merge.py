@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vkattn.core.arguments import check_size
 from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, refuse_host_result_in_capture, resident
 from vkattn.core.copy import copy
 from vkattn.core.splitting import Part, split
@@ -11,7 +12,7 @@ from vkattn.dtypes import FLOAT32, HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.attention import launchers
-from vkattn.ops.attention.api import check_size, head_major
+from vkattn.ops.attention.api import head_major
 from vkattn.ops.attention.plan.splits import merge_shape
 from vkattn.runtime.device import Device
 
@@ -43,7 +44,7 @@ def merge_states(
             )
     device = common_device(device, values | logs)
     refuse_host_result_in_capture(device, "outputs[0]", outputs[0])
-    check_size(first, "outputs[0]", device)
+    check_size("outputs[0]", first, device)
 
     with device.operation():
         out = Tensor.empty(device, as_array(outputs[0], "outputs[0]").shape, device_dtype(first.dtype))

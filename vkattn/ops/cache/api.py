@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
+from vkattn.core.arguments import check_size, integer, item_integers
 from vkattn.core.arrays import Array, ArrayLike, as_array, common_device, resident, upload
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import INT32, Q8_0, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.attention.api import check_head_dim, check_size, head_major
-from vkattn.ops.attention.arguments import MOST_TOKENS, check_integers, is_integer
+from vkattn.ops.attention.api import check_head_dim, head_major
+from vkattn.ops.attention.arguments import MOST_TOKENS
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.read import attend_cached
 from vkattn.ops.cache.storage import CacheStorage, storage_dtype
@@ -41,16 +42,16 @@ class KVCache:
         capacity: int | None = None,
         device: Device | None = None,
     ) -> None:
-        self.batch = _positive(batch, "batch")
-        self.kv_heads = _positive(kv_heads, "kv_heads")
-        self.head_dim = _positive(head_dim, "head_dim")
-        self.value_dim = self.head_dim if value_dim is None else _positive(value_dim, "value_dim")
+        self.batch = integer("batch", batch, high=None)
+        self.kv_heads = integer("kv_heads", kv_heads, high=None)
+        self.head_dim = integer("head_dim", head_dim, high=None)
+        self.value_dim = self.head_dim if value_dim is None else integer("value_dim", value_dim, high=None)
         check_head_dim(self.head_dim, "head_dim")
         check_head_dim(self.value_dim, "value_dim")
         stored = storage_dtype(dtype)
         self.dtype = "q8_0" if stored == Q8_0 else stored.name
         self._grows = capacity is None
-        capacity = _FIRST_CAPACITY if capacity is None else _positive(capacity, "capacity")
+        capacity = _FIRST_CAPACITY if capacity is None else integer("capacity", capacity, high=None)
         self.device = common_device(device, {})
         self._last_kinds: object = None
         with self.device.unobserved():
@@ -79,7 +80,7 @@ class KVCache:
         k, v = self._new_tokens(k, v)
         tokens = k.shape[2]
         if counts is not None:
-            counts = check_integers(counts, "counts", self.batch, 0, tokens)
+            counts = item_integers("counts", counts, self.batch, 0, tokens)
             common_device(device, {"counts": counts})
         if tokens == 0:
             return
@@ -125,17 +126,13 @@ class KVCache:
         with self.device.operation():
             self._lengths.raise_if_overflowed()
             longest = int(self._lengths.read().max())
-            stop = longest if stop is None else stop
-            if not (is_integer(start) and is_integer(stop) and 0 <= start <= stop <= longest):
-                raise InvalidArgumentError(
-                    f"start is {start!r} and stop is {stop!r}; pass integers with 0 <= start <= stop <= {longest}"
-                )
-            return self._storage.read(int(start), int(stop), self.head_dim, self.value_dim)
+            stop = longest if stop is None else integer("stop", stop, 0, longest)
+            return self._storage.read(integer("start", start, 0, stop), stop, self.head_dim, self.value_dim)
 
     def truncate(self, length: ArrayLike) -> None:
         """Drop the tokens from `length` on: an int, or one per item. An item that is shorter stays as it is."""
         self._refuse_in_capture("truncate")
-        limit = _on_host(check_integers(length, "length", self.batch, 0, MOST_TOKENS))
+        limit = _on_host(item_integers("length", length, self.batch, 0, MOST_TOKENS))
         with self.device.operation():
             self._lengths.write(np.minimum(self._lengths.read(), limit.clip(0).astype(np.int64)))
 
@@ -149,7 +146,7 @@ class KVCache:
         indices = as_array(indices, "indices")
         if indices.ndim != 1:
             raise InvalidArgumentError(f"indices has shape {indices.shape}; pass one for each of {self.batch} items")
-        order = _on_host(check_integers(_on_host(indices), "indices", self.batch, 0, self.batch - 1))
+        order = _on_host(item_integers("indices", _on_host(indices), self.batch, 0, self.batch - 1))
         with self.device.operation():
             self._lengths.raise_if_overflowed()
             lengths = self._lengths.read()
@@ -173,7 +170,7 @@ class KVCache:
             if array.shape != (self.batch, self.kv_heads, tokens, size):
                 wanted = f"({self.batch}, {self.kv_heads}, {'tokens' if name == 'k' else tokens}, {size})"
                 raise InvalidArgumentError(f"{name} has shape {array.shape}; this cache takes {wanted}")
-            check_size(array, name, self.device)
+            check_size(name, array, self.device)
         if k.dtype != v.dtype:
             raise InvalidArgumentError(f"v is {v.dtype} and k is {k.dtype}; convert them to one dtype")
         common_device(self.device, {"k": k, "v": v})
@@ -200,10 +197,6 @@ class KVCache:
             raise InvalidArgumentError(f"{method} cannot be captured; call it between replays")
 
 
-def _positive(value: Any, name: str) -> int:
-    if not is_integer(value) or value < 1:
-        raise InvalidArgumentError(f"{name} is {value!r}; pass a positive integer")
-    return int(value)
 
 
 def _on_host(array: Array) -> HostArray:

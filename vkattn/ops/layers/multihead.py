@@ -2,26 +2,21 @@
 
 from typing import Any
 
+from vkattn.core.arguments import check_size, float_array, integer, one_of, result_device
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
-    as_array,
-    check_out,
-    common_device,
     deliver,
-    refuse_host_result_in_capture,
-    upload,
+    dense_on,
 )
-from vkattn.core.copy import copy, dense
+from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import HOST_FLOATS, device_dtype
+from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.ops.attention import routing
-from vkattn.ops.attention.api import check_head_dim, check_size
+from vkattn.ops.attention.api import KERNELS, check_head_dim
 from vkattn.ops.attention.arguments import check_options
-from vkattn.ops.attention.plan.routes import ROUTES
 from vkattn.ops.attention.ported import cross
-from vkattn.ports.call import integer, one_of
 from vkattn.ports.ncnn.project import project
 from vkattn.runtime.device import Device
 
@@ -70,7 +65,7 @@ def multihead_attention(
             between the projections; "auto" is the fastest.
         device: By default that of the `Tensor`s, or else `default_device()`.
     """
-    one_of("kernel", kernel, ("auto", *ROUTES))
+    kernel = one_of("kernel", kernel, KERNELS)
     heads = integer("num_heads", num_heads)
     key = query if key is None else key
     value = key if value is None else value
@@ -78,7 +73,7 @@ def multihead_attention(
     required |= dict(q_weight=q_weight, k_weight=k_weight, v_weight=v_weight, out_weight=out_weight)
     biases = dict(q_bias=q_bias, k_bias=k_bias, v_bias=v_bias, out_bias=out_bias)
     given = required | {name: bias for name, bias in biases.items() if bias is not None}
-    arrays = {name: _float_array(array, name) for name, array in given.items()}
+    arrays = {name: float_array(name, array) for name, array in given.items()}
     batch, q_len, kv_len, embed = _check_shapes(arrays, heads)
     head_dim = embed // heads
     options = check_options((batch, heads, q_len, kv_len), head_dim, mask=mask, causal=causal, scale=scale)
@@ -86,15 +81,9 @@ def multihead_attention(
     host_dtype = arrays["query"].dtype
     dtype = device_dtype(host_dtype)
     shape = (*arrays["query"].shape[:-1], arrays["out_weight"].shape[0])
-    inputs = {**arrays, "mask": options.mask}
-    if out is not None:
-        check_out(out, shape, dtype if isinstance(out, Tensor) else host_dtype, inputs)
-    device = common_device(device, {**inputs, "out": out})
-    refuse_host_result_in_capture(device, "query", query)
-    if out is not None:
-        refuse_host_result_in_capture(device, "out", out)
+    device = result_device(device, {**arrays, "mask": options.mask}, out, shape, host_dtype)
     for name, array in arrays.items():
-        check_size(array, name, device)
+        check_size(name, array, device)
 
     with device.operation():
         result = out if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
@@ -102,7 +91,7 @@ def multihead_attention(
             tensors: dict[str, Tensor] = {}
             for name, array in arrays.items():  # self-attention uploads its one input once
                 same = next((tensors[other] for other in tensors if given[other] is given[name]), None)
-                tensors[name] = same or _dense(array, device, name)
+                tensors[name] = same or dense_on(array, device, name)
             q, k, v, context = (
                 Tensor.empty(device, (batch, tokens, heads, head_dim), dtype)
                 for tokens in (q_len, kv_len, kv_len, q_len)
@@ -119,13 +108,6 @@ def multihead_attention(
         if isinstance(out, Tensor) and result is not out:
             copy(result, out)
         return deliver(result, query, host_dtype, out)
-
-
-def _float_array(value: ArrayLike, name: str) -> Array:
-    array = as_array(value, name)
-    if array.dtype not in HOST_FLOATS:
-        raise InvalidArgumentError(f"{name} is {array.dtype}; use float32, float16, bfloat16 or float64")
-    return array
 
 
 def _check_shapes(arrays: dict[str, Array], heads: int) -> tuple[int, int, int, int]:
@@ -152,10 +134,6 @@ def _check_shapes(arrays: dict[str, Array], heads: int) -> tuple[int, int, int, 
         raise InvalidArgumentError(f"num_heads is {heads}; it must divide the {embed} rows of q_weight")
     check_head_dim(embed // heads, "q_weight")
     return query[0] if len(query) == 3 else 1, query[-2], key[-2], embed
-
-
-def _dense(array: Array, device: Device, name: str) -> Tensor:
-    return dense(array) if isinstance(array, Tensor) else upload(array, device, name)
 
 
 def _project(tensors: dict[str, Tensor], prefix: str, source: Tensor, target: Tensor) -> None:

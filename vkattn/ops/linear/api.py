@@ -6,20 +6,17 @@ import math
 from collections.abc import Iterator
 
 from vkattn.core import matrix_order, self_test, tuning
+from vkattn.core.arguments import float_array, one_of, result_device
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
-    as_array,
-    check_out,
-    common_device,
     deliver,
-    refuse_host_result_in_capture,
-    upload,
+    dense_on,
 )
-from vkattn.core.copy import copy, dense
+from vkattn.core.copy import copy
 from vkattn.core.matrices import matrix_shape
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import HOST_FLOATS, device_dtype
+from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.linear import noshuffle
 from vkattn.ops.linear.known_values import gives_known_values
@@ -44,24 +41,19 @@ def linear(
     activations to fp16, once each is scaled into range. `kernel` forces a route: "matvec" (for a few tokens),
     "coopmat", "tiled" (or "portable"), or for Q5_K, ggml's "noshuffle" and "noshuffle_image".
     """
+    kernel = one_of("kernel", kernel, KERNELS)
     source, addend = _checked_inputs(x, w, bias, kernel)
     shape, dtype = (*source.shape[:-1], w.shape[0]), device_dtype(source.dtype)
-    target = None
-    if out is not None:
-        target = check_out(
-            out, shape, dtype if isinstance(out, Tensor) else source.dtype, {"x": source, "bias": addend}
-        )
-    device = common_device(None, {"w": w.pieces[0].records, "x": source, "bias": addend, "out": target})
-    refuse_host_result_in_capture(device, *(("x", source) if out is None else ("out", out)))
+    device = result_device(None, {"x": source, "w": w.pieces[0].records, "bias": addend}, out, shape, source.dtype)
     tokens = math.prod(shape[:-1])
     with device.operation():
-        result = target if isinstance(target, Tensor) and target.is_dense else Tensor.empty(device, shape, dtype)
+        result = out if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
         if tokens:
-            matrix = _dense_on(device, source, "x").reshape(tokens, w.shape[1])
-            vector = None if addend is None else _dense_on(device, addend, "bias")
+            matrix = dense_on(source, device, "x").reshape(tokens, w.shape[1])
+            vector = None if addend is None else dense_on(addend, device, "bias")
             _multiply(matrix, w, vector, result.reshape(tokens, w.shape[0]), kernel)
-        if isinstance(target, Tensor) and target is not result:
-            copy(result, target)
+        if isinstance(out, Tensor) and out is not result:
+            copy(result, out)
     return deliver(result, x, source.dtype, out)
 
 
@@ -77,10 +69,8 @@ def candidates(device: Device, problem: LinearProblem) -> list[dict[str, int]]:
 def _checked_inputs(x: ArrayLike, w: QuantizedWeight, bias: ArrayLike, kernel: str) -> tuple[Array, Array | None]:
     if not isinstance(w, QuantizedWeight):
         raise InvalidArgumentError(f"w is {type(w).__name__}; make it with QuantizedWeight.from_bytes or from_gguf")
-    if not isinstance(kernel, str) or kernel not in KERNELS:
-        raise InvalidArgumentError(f"kernel is {kernel!r}; use one of {', '.join(KERNELS)}")
     rows, depth = w.shape
-    source, addend = _floats(x, "x"), None if bias is None else _floats(bias, "bias")
+    source, addend = float_array("x", x), None if bias is None else float_array("bias", bias)
     if source.shape[-1:] != (depth,):
         raise InvalidArgumentError(f"x has shape {source.shape}, but w is {w.shape}; its last axis must be {depth}")
     if addend is not None and addend.shape != (rows,):
@@ -88,17 +78,6 @@ def _checked_inputs(x: ArrayLike, w: QuantizedWeight, bias: ArrayLike, kernel: s
     if kernel.startswith("noshuffle") and w.format != "Q5_K":
         raise UnsupportedError(f'kernel="{kernel}" takes Q5_K weights, and w is {w.format}; use kernel="auto"')
     return source, addend
-
-
-def _floats(value: ArrayLike, name: str) -> Array:
-    array = as_array(value, name)
-    if array.dtype not in HOST_FLOATS:
-        raise InvalidArgumentError(f"{name} is {array.dtype}; convert it to float32, float16 or bfloat16")
-    return array
-
-
-def _dense_on(device: Device, array: Array, name: str) -> Tensor:
-    return dense(array) if isinstance(array, Tensor) else upload(array, device, name)
 
 
 def _multiply(x: Tensor, w: QuantizedWeight, bias: Tensor | None, out: Tensor, kernel: str) -> None:

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vkattn.core.arguments import flag, integer
 from vkattn.core.arrays import ArrayLike
 from vkattn.core.launch import launch
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
-from vkattn.ports.call import PortCall, flag, integer, sized_kernel
+from vkattn.ports.call import PortCall, sized_kernel
 from vkattn.ports.ggml.paths import Path, quads, uses_images, variant
 from vkattn.ports.ggml.transpose import TOKEN_TILE
 from vkattn.runtime.device import Device

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
+from vkattn.core.arguments import one_of
 from vkattn.core.launch import Bindable, TexelBuffer
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import DType
-from vkattn.ports.call import one_of
 from vkattn.runtime.dispatcher import TexelFormat
 
 Path = Literal["buffer", "image"]

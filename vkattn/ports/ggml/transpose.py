@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vkattn.core.arguments import flag
 from vkattn.core.arrays import ArrayLike
 from vkattn.core.launch import launch
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT32, DType
 from vkattn.integers import ceil_div, round_up
-from vkattn.ports.call import PortCall, flag, sized_kernel
+from vkattn.ports.call import PortCall, sized_kernel
 from vkattn.ports.ggml.paths import Path, quads, uses_images, variant
 from vkattn.runtime.device import Device
 

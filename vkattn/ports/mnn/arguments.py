@@ -1,15 +1,14 @@
 """The argument checks that MNN's public functions share."""
 
-import math
-import numbers
 from typing import Literal
 
 import numpy as np
 
+from vkattn.core.arguments import flag, integer, one_of
 from vkattn.core.tensor import Shape
 from vkattn.dtypes import FLOAT16, FLOAT32, INT32, DType
 from vkattn.errors import InvalidArgumentError
-from vkattn.ports.call import PortCall, flag, integer, one_of
+from vkattn.ports.call import PortCall
 from vkattn.ports.mnn.grid import quads
 from vkattn.ports.mnn.products import MASK_MODES
 
@@ -33,14 +32,6 @@ def tile(name: str, value: int) -> int:
 def check_groups(heads: int, kv_heads: int) -> None:
     if heads % kv_heads:
         raise InvalidArgumentError(f"there are {heads} heads and {kv_heads} kv_heads; kv_heads must divide heads")
-
-
-def scale_of(scale: float | None, head_dim: int) -> float:
-    if scale is None:
-        return 1 / math.sqrt(head_dim)
-    if not isinstance(scale, numbers.Real) or not abs(float(scale)) <= -lowest(FLOAT32):
-        raise InvalidArgumentError(f"scale is {scale!r}; pass a number that is finite in fp32")
-    return float(scale)
 
 
 def token_shape(batch: int, tokens: int, heads: int, head_dim: int, c4: bool) -> Shape:

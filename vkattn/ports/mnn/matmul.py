@@ -2,10 +2,11 @@
 
 from typing import Literal
 
+from vkattn.core.arguments import flag, integer, one_of, softmax_scale
 from vkattn.core.arrays import ArrayLike
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
-from vkattn.ports.call import PortCall, flag, integer, one_of
+from vkattn.ports.call import PortCall
 from vkattn.ports.mnn import arguments, products
 from vkattn.ports.mnn.arguments import KEY_CACHE, VALUE_CACHE, MaskMode
 from vkattn.runtime.device import Device
@@ -39,7 +40,7 @@ def matmul_qk_div_mask_prefill(
     mode = arguments.mask_mode_of(call, "mask_t", mask_mode, dtype, batch)
     mask_len = kv_len if mask_len is None else integer("mask_len", mask_len, int("mask_t" in call), kv_len)
     planes = call.shape("mask_t", "mask_batch", round_up(mask_len, 4), "padded_q")[0] if "mask_t" in call else 1
-    scale = arguments.scale_of(scale, head_dim)
+    scale = softmax_scale(scale, head_dim)
     scoring = products.Scoring(scale, mode, arguments.lowest(dtype), mask_batch=planes, mask_len=mask_len)
     with call.device.operation():
         scores = call.output((batch, heads, kv_len, columns), dtype, out)
@@ -62,7 +63,7 @@ def matmul_qk_decode(
     """Scores [B,H,kv_len] of `query` [B,H,D] and `key_cache` [B,Hk,D,Lmax]. `scale` defaults to 1/sqrt(D)."""
     call = PortCall(device, out, query=query, key_cache=key_cache)
     batch, heads, head_dim = call.shape("query", "batch", "heads", "head_dim")
-    kv_len, scale = _key_count(call, heads, kv_len), arguments.scale_of(scale, head_dim)
+    kv_len, scale = _key_count(call, heads, kv_len), softmax_scale(scale, head_dim)
     with call.device.operation():
         scores = call.output((batch, heads, kv_len), call.dtype("query", "key_cache"), out)
         products.qk_decode(call.tensor("query"), call.tensor("key_cache"), scores, scale=scale, specialize=specialize)

@@ -1,9 +1,10 @@
 """MNN's attention layer: append to the caches, and attend over them, by one of three pipelines."""
 
+from vkattn.core.arguments import flag, integer, one_of, softmax_scale
 from vkattn.core.arrays import ArrayLike
 from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ports.call import PortCall, flag, integer, one_of
+from vkattn.ports.call import PortCall
 from vkattn.ports.mnn import arguments
 from vkattn.ports.mnn.arguments import MaskMode
 from vkattn.ports.mnn.budget import Pipeline, Sizes, obstacle
@@ -58,7 +59,7 @@ def staged_attention(
     planes, _, mask_len = call.shape("mask", "mask_batch", "q_len", "mask_len") if "mask" in call else (1, 0, 0)
     if mask_len > sizes.kv_len:
         raise InvalidArgumentError(f"mask has {mask_len} columns; pass at most one for each of the {sizes.kv_len} keys")
-    scale = arguments.scale_of(scale, head_dim)
+    scale = softmax_scale(scale, head_dim)
     scoring = Scoring(scale, mode, arguments.lowest(dtype), mask_batch=planes, mask_len=mask_len)
     pipeline = _runnable(call, pipeline, sizes, new_len, plain="mask" not in call and not attention_c4)
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from vkattn.core.arguments import flag, integer
 from vkattn.core.arrays import ArrayLike
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
-from vkattn.ports.call import PortCall, flag, integer
+from vkattn.ports.call import PortCall
 from vkattn.ports.mnn import moves
 from vkattn.ports.mnn.arguments import KEY_CACHE, MASK_DTYPES, VALUE_CACHE, check_qkv, check_room, tile, token_shape
 from vkattn.runtime.device import Device

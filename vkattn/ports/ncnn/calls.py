@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vkattn.compiler.library import load_module
+from vkattn.core.arguments import flag, one_of
 from vkattn.core.arrays import ArrayLike
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import DEVICE_FLOATS
 from vkattn.errors import InvalidArgumentError
-from vkattn.ports.call import PortCall, flag, is_bindable, one_of
+from vkattn.ports.call import PortCall, is_bindable
 from vkattn.ports.ncnn.stacks import Form, Stack
 from vkattn.ports.ncnn.steps import launch_qk, launch_qkv
 from vkattn.ports.ncnn.variants import PRECISIONS, SUFFIXES
