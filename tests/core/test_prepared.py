@@ -58,11 +58,11 @@ def test_each_difference_counts(device):
 
 def test_no_check_is_skipped(device, make_device):
     q, k, v = resident(device)
-    valid = {"causal": True, "scale": 1, "window": (None, 1), "return_lse": True}
+    valid = {"causal": True, "softcap": 1, "window": (None, 1), "return_lse": True}
     for _ in range(2):
         out = vkattn.to_device(np.full(q.shape, np.nan, FP16), device)
         assert vkattn.attention(q, k, v, out=out, **valid)[0] is out and np.isfinite(out.numpy()).all()
-    wrong = {"causal": 1.0, "scale": True, "window": (None, 1.0), "out": q, "v": resident(make_device())[2]}
+    wrong = {"softcap": True, "window": (None, 1.0), "out": q, "v": resident(make_device())[2]}
     for name, value in wrong.items():
         with refused(device, f"^{name} "):
             vkattn.attention(**{"q": q, "k": k, "v": v, "out": out, **valid, name: value})

@@ -18,8 +18,7 @@ from vkattn.core.tuning import Choice
 from vkattn.dtypes import FLOAT32
 from vkattn.errors import UnsupportedError
 from vkattn.ops.attention import routing
-from vkattn.ops.linear import api as linear
-from vkattn.ops.linear.plan.plans import tuning_key
+from vkattn.ops.linear import routing as linear
 from vkattn.ops.linear.plan.tilings import LinearProblem
 from vkattn.runtime.device import Device
 
@@ -64,7 +63,7 @@ def candidates(device: Device, work: Attention | Linear) -> tuple[str, list[Choi
     """The key, and the choices with the default first."""
     if isinstance(work, Linear):
         problem = LinearProblem(work.format, work.rows, work.depth, work.tokens, FLOAT32)
-        return tuning_key(problem), linear.candidates(device, problem)
+        return linear.candidates(device, problem)
     q = Tensor.empty(device, (work.batch, work.heads, work.q_len, work.head_dim), np.dtype(work.dtype))
     k = Tensor.empty(device, (work.batch, work.kv_heads, work.kv_len, work.head_dim), q.dtype)
     return routing.candidates(q, k, k)

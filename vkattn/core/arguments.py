@@ -105,14 +105,14 @@ def check_size(name: str, array: Array, device: Device) -> None:
 
 
 def result_device(
-    device: Device | None, inputs: Mapping[str, object], out: ArrayLike, shape: Shape, dtype: DType
+    device: Device | None, inputs: Mapping[str, object], out: ArrayLike, shape: Shape, dtype: DType, *, like: str
 ) -> Device:
     """The device of a call, once it is certain that its result can be delivered.
 
-    The result has `shape` and, on the host, `dtype`. It goes into `out`, or else is of the first input's kind.
+    The result has `shape` and, on the host, `dtype`. It goes into `out`, or else is of the kind of `inputs[like]`.
     """
     if out is None:
-        name, target = next(iter(inputs.items()))
+        name, target = like, inputs[like]
     else:
         name, target = "out", out
         check_out(out, shape, device_dtype(dtype) if isinstance(out, Tensor) else dtype, inputs)

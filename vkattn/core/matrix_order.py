@@ -8,8 +8,10 @@ from vkattn.core.matrices import (
     matrix_subgroup_size,
     required_subgroup_size,
 )
+from vkattn.core.self_test import warn_of_refusal
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import UINT32
+from vkattn.errors import PipelineError
 from vkattn.runtime.capabilities import MatrixShape
 from vkattn.runtime.device import Device
 
@@ -17,7 +19,7 @@ _UNKNOWN = FragmentLayouts(None, None, None)
 
 
 def probe(device: Device, shape: MatrixShape) -> FragmentLayouts:
-    """The fragment layouts of `shape`, found once per device."""
+    """The fragment layouts of `shape`, found once per device. They are unknown if the driver refuses the probe."""
     if device.memo("fragment layouts are unknown", bool):
         return _UNKNOWN
     return device.memo(("fragment layouts", shape), lambda: _measure(device, shape))
@@ -40,7 +42,11 @@ def _measure(device: Device, shape: MatrixShape) -> FragmentLayouts:
     )
     with device.unobserved():
         flat_indices = Tensor.empty(device, (3, lanes, record), UINT32)
-        launch(device, kernel, (1, 1, 1), {"flat_indices": flat_indices}, {}, loops=4096, work=1)
+        try:
+            launch(device, kernel, (1, 1, 1), {"flat_indices": flat_indices}, {}, loops=4096, work=1)
+        except PipelineError as refusal:
+            warn_of_refusal(device, refusal)
+            return _UNKNOWN
         tables = flat_indices.numpy().tolist()
 
     def layout(table: list[list[int]], size: int) -> FragmentLayout | None:

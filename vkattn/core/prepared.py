@@ -12,6 +12,7 @@ import numpy as np
 from vkattn.core import tuning
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import DType
+from vkattn.errors import PipelineError
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Buffer, BufferRange, Dispatch, Resource
 
@@ -27,7 +28,7 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
     """`function(*args, **kwargs)`, or its dispatches from an earlier time. The caller holds `device.operation()`.
 
     The function keeps no state, binds no images, and returns None, a `Tensor` or a tuple of them. Any buffer that it
-    writes, but for its arguments', is one that it has just allocated.
+    writes, but for its arguments', is one that it has just allocated. Only its last dispatch changes an input.
     """
     arguments = (*args, *kwargs.values())
     buffers: list[Buffer] = []
@@ -38,7 +39,11 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
     known: dict[Hashable, _Prepared] = tuning.plans(device).setdefault("prepared calls", {})
     result: T
     if (prepared := known.get(key)) is not None:
-        result = prepared.run(device, arguments, buffers)
+        try:
+            result = prepared.run(device, arguments, buffers)
+        except PipelineError:  # a pipeline was made anew. The function may know of another kernel
+            del known[key]
+            return function(*args, **kwargs)
         return result
 
     dispatches: list[Dispatch] = []

@@ -34,13 +34,23 @@ def store(device: Device, key: str, choice: Choice) -> None:
 
 @contextmanager
 def trying(device: Device, key: str, choice: Choice) -> Iterator[None]:
-    """Use `choice` inside the block, without storing it."""
+    """Use `choice` inside the block, without storing it. If the driver refuses it, no other takes its place."""
     before = lookup(device, key)
     _choose(device, key, choice)
+    _trials(device).append(key)
     try:
         yield
     finally:
+        _trials(device).remove(key)
         _choose(device, key, before)
+
+
+def is_on_trial(device: Device, key: str) -> bool:
+    return key in _trials(device)
+
+
+def _trials(device: Device) -> list[str]:
+    return device.memo("tuning keys on trial", list)
 
 
 def _choose(device: Device, key: str, choice: Choice | None) -> None:

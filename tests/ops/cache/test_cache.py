@@ -288,7 +288,7 @@ def test_read_copies_the_stored_tokens(device, dtype):
     cache.append(k, v)
     whole, part = cache.read(), cache.read(3, 7)
     for start, stop in ((-1, 2), (5, 4), (0, 10), (0.5, 2)):
-        with pytest.raises(vkattn.InvalidArgumentError, match="stop <= 9"):
+        with pytest.raises(vkattn.InvalidArgumentError, match="^(start|stop) is .* from 0 to"):
             cache.read(start, stop)
     cache.reset()
     cache.append(-k, -v)

@@ -9,7 +9,7 @@ from quantized import FORMATS, dequantize, error, normal, q5_k_ones, random_bloc
 
 import vkattn
 from vkattn import QuantizedWeight, linear
-from vkattn.ops.linear.api import hardware_of
+from vkattn.ops.linear.routing import hardware_of
 
 ROUTES = {"matvec": 1, "tiled": 19, "coopmat": 19}  # and a count of tokens for each
 

@@ -6,8 +6,8 @@ from quantized import FORMATS, error, normal, random_weight
 
 import vkattn
 from vkattn.core import matrix_order
-from vkattn.ops.linear.api import hardware_of
 from vkattn.ops.linear.plan.plans import Family, LinearProblem, families_for, plans
+from vkattn.ops.linear.routing import hardware_of
 from vkattn.ops.linear.run import run_plan
 
 

@@ -10,8 +10,8 @@ import vkattn
 from vkattn import QuantizedWeight, linear
 from vkattn.core import tuning
 from vkattn.ops.linear import known_values as linear_self_test
-from vkattn.ops.linear.api import candidates, hardware_of
 from vkattn.ops.linear.plan.plans import LinearProblem, tuning_key
+from vkattn.ops.linear.routing import candidates, hardware_of
 
 
 def launches(device, call):
@@ -139,7 +139,7 @@ def test_a_tuned_choice_is_used_and_a_foreign_one_ignored(device):
             assert error(linear(x, weight), x @ values.T) < 1e-3
         return [dict(record.constants) for record in profile.records]
 
-    default, choice = constants(), candidates(device, problem)[-1]
+    default, choice = constants(), candidates(device, problem)[1][-1]
     with tuning.trying(device, tuning_key(problem), choice):
         assert constants() != default and constants()[0]["THREADS"] == choice["threads"]
     with tuning.trying(device, tuning_key(problem), {**choice, "threads": 7}):

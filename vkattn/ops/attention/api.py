@@ -149,7 +149,7 @@ def run_checked(
     return_lse = flag("return_lse", return_lse)
     batch, heads, queries, _ = q.shape
     shape = (batch, heads, queries, value_dim) if layout == "bhsd" else (batch, queries, heads, value_dim)
-    device = result_device(device, {"q": q, "k": k, "v": v, **options.arrays()}, out, shape, q.dtype)
+    device = result_device(device, {"q": q, "k": k, "v": v, **options.arrays()}, out, shape, q.dtype, like="q")
     if return_lse:
         refuse_host_result_in_capture(device, "q", like)
     for name, array in (("q", q), ("k", k), ("v", v)):

@@ -1,16 +1,19 @@
-"""Chooses the kernel and the tiles for an attention call, and runs it."""
+"""The kernels and tiles that an attention call may run on, and their self-test."""
 
+import functools
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from vkattn import reference
-from vkattn.core import matrix_order, self_test, tuning
+from vkattn.core import matrix_order, tuning
 from vkattn.core.arrays import upload
+from vkattn.core.choosing import Candidate, Chooser
 from vkattn.core.matrices import matrix_shape
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, DType
-from vkattn.errors import UnsupportedError
 from vkattn.ops.attention import fused
 from vkattn.ops.attention.call import AttentionCall
 from vkattn.ops.attention.plan.routes import auto_routes, fitting_tilings, has_matrices_for
@@ -21,57 +24,64 @@ from vkattn.runtime.device import Device
 _MOST_CANDIDATES = 8
 
 
+class _Problem(NamedTuple):
+    routes: tuple[tuple[str, Heads], ...]  # in the order to try
+    options: tuple[bool, ...] = ()  # which are in use
+
+
 def run(call: AttentionCall, kernel: str) -> None:
-    if call.keys == 0:  # the ported kernels have no such case
-        fused.run_fused(call, _choose(call, "portable"))
-    elif kernel == "staged":
+    route = kernel if call.keys else "portable"  # the ported kernels have no case for no keys
+    if route == "staged":
         staged.run_staged(call)
-    elif kernel in ("cross", "cross_image"):
-        cross.run_cross(call, kernel == "cross_image")
+    elif route in ("cross", "cross_image"):
+        cross.run_cross(call, route == "cross_image")
     else:
-        fused.run_fused(call, _choose(call, kernel))
+        terms = (call.mask, call.bias, call.softcap, call.sinks, call.alibi_slopes, call.block_table, *call.bounds)
+        routes = _routes(call.q, call.k, call.out.shape[3], route)
+        problem = _Problem(routes, tuple(term is not None for term in terms))
+        _CHOOSER.run(call.device, problem, kernel, lambda tiling: fused.run_fused(call, tiling))
 
 
 def candidates(q: Tensor, k: Tensor, v: Tensor) -> tuple[str, list[tuning.Choice]]:
     """The tuning key of `attention(q, k, v)`, and the tiles that it could use, the default first."""
-    route, heads, _ = _route(q.device, "auto", q, k, v.shape[3])
-    return _tuning_key(route, heads), [tiling.constants for tiling in _tilings(q.device, route, heads)]
+    return _CHOOSER.rivals(q.device, _Problem(_routes(q, k, v.shape[3], "auto")))
 
 
-def _choose(call: AttentionCall, kernel: str) -> AttentionTiling:
-    return _route(call.device, kernel, call.q, call.k, call.out.shape[3])[2]
-
-
-def _tuning_key(route: str, heads: Heads) -> str:
-    sizes = f"D {heads.head_dim}, Dv {heads.value_dim}, {heads.rows} rows"
-    return f"attention {route}: {heads.q_dtype.name} on {heads.kv_dtype.name}, {sizes}"
-
-
-def _route(device: Device, kernel: str, q: Tensor, k: Tensor, value_dim: int) -> tuple[str, Heads, AttentionTiling]:
+def _routes(q: Tensor, k: Tensor, value_dim: int, kernel: str) -> tuple[tuple[str, Heads], ...]:
     group, queries = q.shape[1] // k.shape[1], q.shape[2]
-    routes = auto_routes(device.capabilities, queries, group, q.dtype, k.dtype) if kernel == "auto" else [kernel]
-    plans = tuning.plans(device)
-    for route in routes:
-        heads = Heads(q.shape[3], value_dim, q.dtype, k.dtype, row_class(route, queries * group))
-        if (route, heads) not in plans:
-            plans[route, heads] = _plan(device, route, heads)
-        if isinstance(plans[route, heads], AttentionTiling):
-            return route, heads, plans[route, heads]
-    raise UnsupportedError(f'kernel="{route}" cannot run on {device.name}: {plans[route, heads]}')
+    routes = [kernel]
+    if kernel == "auto":
+        routes = auto_routes(q.device.capabilities, queries, group, q.dtype, k.dtype)
+        if "decode" not in routes:  # slow for many rows, but it takes them if the driver refuses all else
+            routes.append("decode")
+    return tuple(
+        (route, Heads(q.shape[3], value_dim, q.dtype, k.dtype, row_class(route, queries * group))) for route in routes
+    )
 
 
-def _plan(device: Device, route: str, heads: Heads) -> AttentionTiling | str:
-    """The tiles to use, or why the route cannot run."""
+def _offer(device: Device, problem: _Problem, kernel: str) -> Iterator[Candidate[AttentionTiling]]:
+    for route, heads in problem.routes:
+        sizes = f"D {heads.head_dim}, Dv {heads.value_dim}, {heads.rows} rows"
+        key = f"attention {route}: {heads.q_dtype.name} on {heads.kv_dtype.name}, {sizes}"
+        for tiling in _tilings(device, route, heads):
+            family = tiling.shader + (" (any fragment layout)" if tiling.relayouts_fragments else "")
+            check = None if route == "portable" else functools.partial(_self_test, device, route, heads, tiling)
+            yield Candidate(tiling, key, tiling.constants, family, check, problem.options)
+
+
+def _why_none(device: Device, problem: _Problem, kernel: str) -> str:
+    route, heads = problem.routes[-1]
     if route == "coopmat" and not has_matrices_for(device.capabilities, heads.q_dtype, heads.kv_dtype):
-        keys = "" if heads.kv_dtype == heads.q_dtype else f" with {heads.kv_dtype.name} keys"
-        return f'its {device.backend} back end has no cooperative matrices for {heads.q_dtype.name}{keys}; use "auto"'
-    tilings, tuned = _tilings(device, route, heads), tuning.lookup(device, _tuning_key(route, heads))
-    if not tilings:
-        return f"no tile for a head size of {heads.head_dim} fits its shared memory and workgroup size"
-    for tiling in sorted(tilings, key=lambda tiling: tiling.constants != tuned):
-        if route == "portable" or _is_trusted(device, route, heads, tiling):
-            return tiling
-    return 'it failed its self-test with this driver; use "auto"'
+        dtypes = heads.q_dtype.name + ("" if heads.kv_dtype == heads.q_dtype else f" with {heads.kv_dtype.name} keys")
+        reason = f'its {device.backend} back end has no cooperative matrices for {dtypes}; use "auto"'
+    elif kernel != "auto" and _tilings(device, route, heads):
+        reason = 'it failed its self-test with this driver; use "auto"'
+    else:
+        reason = f"no tile for a head size of {heads.head_dim} fits its shared memory and workgroup size"
+    return f'kernel="{kernel}" cannot run on {device.name}: {reason}'
+
+
+_CHOOSER = Chooser(_offer, _why_none)
 
 
 def _tilings(device: Device, route: str, heads: Heads) -> list[AttentionTiling]:
@@ -83,18 +93,13 @@ def _tilings(device: Device, route: str, heads: Heads) -> list[AttentionTiling]:
     return list(itertools.islice(fitting_tilings(capabilities, route, heads, matrices), _MOST_CANDIDATES))
 
 
-def _is_trusted(device: Device, route: str, heads: Heads, tiling: AttentionTiling) -> bool:
-    def check() -> bool:
-        dtype = heads.q_dtype if tiling.uses_matrix_units else FLOAT16
-        rows = row_class(route, 256 if route == "coopmat" else 4)
-        samples = ((size, _tilings(device, route, Heads(size, size, dtype, dtype, rows))) for size in (16, 40))
-        size, alike = next(
-            (size, each) for size, offered in samples for each in offered if each.shader == tiling.shader
-        )
-        return _gives_known_values(device, alike, dtype, size)
-
-    family = tiling.shader + (" (any fragment layout)" if tiling.relayouts_fragments else "")
-    return self_test.passes(device, family, check)
+def _self_test(device: Device, route: str, heads: Heads, tiling: AttentionTiling) -> bool:
+    """Of the shader of `tiling`, on small heads, which compile quickly."""
+    dtype = heads.q_dtype if tiling.uses_matrix_units else FLOAT16
+    rows = row_class(route, 256 if route == "coopmat" else 4)
+    samples = ((size, _tilings(device, route, Heads(size, size, dtype, dtype, rows))) for size in (16, 40))
+    size, alike = next((size, each) for size, offered in samples for each in offered if each.shader == tiling.shader)
+    return _gives_known_values(device, alike, dtype, size)
 
 
 def _gives_known_values(device: Device, tiling: AttentionTiling, dtype: DType, size: int) -> bool:

@@ -197,7 +197,5 @@ class KVCache:
             raise InvalidArgumentError(f"{method} cannot be captured; call it between replays")
 
 
-
-
 def _on_host(array: Array) -> HostArray:
     return array.numpy() if isinstance(array, Tensor) else array

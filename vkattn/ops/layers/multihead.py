@@ -81,7 +81,7 @@ def multihead_attention(
     host_dtype = arrays["query"].dtype
     dtype = device_dtype(host_dtype)
     shape = (*arrays["query"].shape[:-1], arrays["out_weight"].shape[0])
-    device = result_device(device, {**arrays, "mask": options.mask}, out, shape, host_dtype)
+    device = result_device(device, {**arrays, "mask": options.mask}, out, shape, host_dtype, like="query")
     for name, array in arrays.items():
         check_size(name, array, device)
 

@@ -1,11 +1,7 @@
 """Activations times quantized weights."""
 
-import functools
-import itertools
 import math
-from collections.abc import Iterator
 
-from vkattn.core import matrix_order, self_test, tuning
 from vkattn.core.arguments import float_array, one_of, result_device
 from vkattn.core.arrays import (
     Array,
@@ -14,22 +10,13 @@ from vkattn.core.arrays import (
     dense_on,
 )
 from vkattn.core.copy import copy
-from vkattn.core.matrices import matrix_shape
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.linear import noshuffle
-from vkattn.ops.linear.known_values import gives_known_values
-from vkattn.ops.linear.plan.fragments import fragment_constants
-from vkattn.ops.linear.plan.plans import Family, Hardware, LinearPlan, LinearProblem, families_for, plans, tuning_key
-from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES
-from vkattn.ops.linear.run import run_plan
+from vkattn.ops.linear import routing
 from vkattn.ops.linear.weight import QuantizedWeight
-from vkattn.runtime.device import Device
 
 KERNELS = ("auto", "matvec", "coopmat", "tiled", "portable", "noshuffle", "noshuffle_image")
-_MOST_REMEMBERED_PLANS = 1024
-_RIVALS_OF_A_FAMILY = 3  # candidates from each family but the default one
 
 
 def linear(
@@ -44,26 +31,18 @@ def linear(
     kernel = one_of("kernel", kernel, KERNELS)
     source, addend = _checked_inputs(x, w, bias, kernel)
     shape, dtype = (*source.shape[:-1], w.shape[0]), device_dtype(source.dtype)
-    device = result_device(None, {"x": source, "w": w.pieces[0].records, "bias": addend}, out, shape, source.dtype)
+    inputs = {"w": w.pieces[0].records, "x": source, "bias": addend}
+    device = result_device(None, inputs, out, shape, source.dtype, like="x")
     tokens = math.prod(shape[:-1])
     with device.operation():
         result = out if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
         if tokens:
             matrix = dense_on(source, device, "x").reshape(tokens, w.shape[1])
             vector = None if addend is None else dense_on(addend, device, "bias")
-            _multiply(matrix, w, vector, result.reshape(tokens, w.shape[0]), kernel)
+            routing.run(matrix, w, vector, result.reshape(tokens, w.shape[0]), kernel)
         if isinstance(out, Tensor) and out is not result:
             copy(result, out)
     return deliver(result, x, source.dtype, out)
-
-
-def candidates(device: Device, problem: LinearProblem) -> list[dict[str, int]]:
-    """Choices worth timing and storing under `tuning_key(problem)`, the default first."""
-    choices: list[dict[str, int]] = []
-    for _, family in itertools.groupby(_trusted_plans(device, problem, "auto"), lambda plan: plan.family):
-        best = itertools.islice(family, _RIVALS_OF_A_FAMILY if choices else None)
-        choices += [{name: int(value) for name, value in plan.choice.items()} for plan in best]
-    return choices
 
 
 def _checked_inputs(x: ArrayLike, w: QuantizedWeight, bias: ArrayLike, kernel: str) -> tuple[Array, Array | None]:
@@ -78,53 +57,3 @@ def _checked_inputs(x: ArrayLike, w: QuantizedWeight, bias: ArrayLike, kernel: s
     if kernel.startswith("noshuffle") and w.format != "Q5_K":
         raise UnsupportedError(f'kernel="{kernel}" takes Q5_K weights, and w is {w.format}; use kernel="auto"')
     return source, addend
-
-
-def _multiply(x: Tensor, w: QuantizedWeight, bias: Tensor | None, out: Tensor, kernel: str) -> None:
-    if kernel.startswith("noshuffle"):
-        noshuffle.multiply(x, w, bias, out, images=kernel == "noshuffle_image")
-        return
-    key, remembered = (LinearProblem(w.format, *w.shape, x.shape[0], x.dtype), kernel), tuning.plans(w.device)
-    plan = remembered.get(key)
-    if plan is None:
-        if len(remembered) >= _MOST_REMEMBERED_PLANS:
-            remembered.clear()
-        plan = remembered[key] = _choose(w.device, *key)
-    run_plan(plan, x, w.pieces, bias, out)
-
-
-def _choose(device: Device, problem: LinearProblem, kernel: str) -> LinearPlan:
-    tuned = tuning.lookup(device, tuning_key(problem))
-    default = None
-    for plan in _trusted_plans(device, problem, kernel):
-        if tuned is None or plan.choice == tuned:
-            return plan
-        default = default or plan
-    if default is not None:
-        return default
-    if kernel == "coopmat":
-        device.require({"cooperative_matrix"}, 'kernel="coopmat"')
-    raise UnsupportedError(
-        f'kernel="{kernel}" has no form for {problem.format} weights of shape {(problem.rows, problem.depth)} '
-        f"that fits {device.name} and passed its self-test; use another kernel or device"
-    )
-
-
-def _trusted_plans(device: Device, problem: LinearProblem, kernel: str) -> Iterator[LinearPlan]:
-    """A family is tested only when its turn comes."""
-    hardware = hardware_of(device)
-    for family in families_for(hardware, problem, kernel):
-        for plan in plans(hardware, problem, [family]):
-            if _is_trusted(device, hardware, family):
-                yield plan
-
-
-def _is_trusted(device: Device, hardware: Hardware, family: Family) -> bool:
-    check = functools.partial(gives_known_values, device, hardware, family)
-    return family in PORTABLE_FAMILIES or self_test.passes(device, f"linear_{family.name.lower()}", check)
-
-
-def hardware_of(device: Device) -> Hardware:
-    shape = matrix_shape(device.capabilities, "float16")
-    layout = None if shape is None else fragment_constants(shape, matrix_order.probe(device, shape))
-    return Hardware(device.capabilities, shape, layout)

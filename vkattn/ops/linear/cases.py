@@ -8,9 +8,10 @@ import numpy as np
 from vkattn.core.arrays import upload
 from vkattn.core.case import Case, Pairs, normal, product
 from vkattn.dtypes import FLOAT16, FLOAT32, DType
-from vkattn.ops.linear.api import KERNELS, hardware_of, linear
+from vkattn.ops.linear.api import KERNELS, linear
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 from vkattn.ops.linear.plan.plans import Family, LinearPlan, LinearProblem, families_for, plans
+from vkattn.ops.linear.routing import hardware_of
 from vkattn.ops.linear.run import run_plan
 from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.ports.ggml.random_weights import random_weights
