@@ -1,4 +1,4 @@
-"""Imports run one way, down the table of layers in docs/architecture.md."""
+"""Imports run down the table of layers in docs/architecture.md, and shaders/ and tests/ have the package's folders."""
 
 import ast
 import re
@@ -11,7 +11,8 @@ import vkattn
 pytestmark = pytest.mark.once
 
 ROOT = Path(__file__).parents[1]
-SOURCES = sorted((ROOT / "vkattn").rglob("*.py"))
+PACKAGE = ROOT / "vkattn"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
 PUBLIC = {f"vkattn.{name}" for name in vkattn.__all__}
 
 
@@ -58,3 +59,57 @@ def test_the_transformers_integration_needs_only_the_public_api():
     ours = {name for source in sources for name in imported_names(source) if name.startswith("vkattn.")}
     assert "vkattn.attention" in ours
     assert {name for name in ours - PUBLIC if not name.startswith("vkattn.integrations.")} == set()
+
+
+def module_of(name):
+    """The file that an imported name comes from: the module itself, or the one that defines it."""
+    path = ROOT.joinpath(*name.split("."))
+    candidates = (file for stem in (path, path.parent) for file in (stem.with_suffix(".py"), stem / "__init__.py"))
+    return next(file for file in candidates if file.is_file())
+
+
+def reached_from(source):
+    """The package's modules that `source` imports, directly or not, as paths below vkattn/."""
+    reached, pending = set(), [source]
+    while pending:
+        found = {module_of(name) for name in imported_names(pending.pop()) if name.split(".")[0] == "vkattn"}
+        pending += found - reached
+        reached |= found
+    return {path.relative_to(PACKAGE).as_posix() for path in reached}
+
+
+def test_planners_cannot_reach_a_device():
+    """Of the runtime they know only `Capabilities`. Tensors and launches need its other modules, so are out too."""
+    planners = [source for source in SOURCES if "plan" in (source.stem, source.parent.name)]
+    assert {source.relative_to(PACKAGE).parts[0] for source in planners} >= {"ops", "ports"}
+    assert "runtime/device.py" in reached_from(PACKAGE / "ops/linear/launchers.py")
+    impure = {
+        f"{planner.relative_to(PACKAGE)} reaches {module}"
+        for planner in planners
+        for module in reached_from(planner)
+        if module.startswith("runtime/") and module != "runtime/capabilities.py"
+    }
+    assert sorted(impure) == []
+
+
+@pytest.mark.parametrize("port", sorted(path.parent.name for path in PACKAGE.glob("ports/*/__init__.py")))
+def test_a_port_imports_no_other(port):
+    reached = set().union(*map(reached_from, PACKAGE.glob(f"ports/{port}/**/*.py")))
+    assert {found[1] for module in reached if (found := re.match(r"ports/(\w+)/", module))} == {port}
+
+
+def folders(top, *patterns):
+    """Those below `top` that hold such files."""
+    return {path.parent.relative_to(top).as_posix() for pattern in patterns for path in top.rglob(pattern)} - {"."}
+
+
+def test_shaders_mirror_the_package():
+    """Each folder of kernels is compiled by the `variants.py` of the package's folder of that name."""
+    assert folders(ROOT / "shaders", "*.comp", "*.glsl") - {"include"} == folders(PACKAGE, "variants.py")
+
+
+def test_tests_mirror_the_package():
+    """Tests lie in folders that the package has. Each layer, operation and port has one; their subfolders need not."""
+    tested, packages = folders(ROOT / "tests", "test_*.py"), folders(PACKAGE, "__init__.py")
+    assert tested <= packages
+    assert {name for name in packages if re.fullmatch(r"(ops/|ports/)?\w+", name)} - {"ops"} <= tested

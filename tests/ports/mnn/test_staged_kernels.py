@@ -6,7 +6,7 @@ from attention_cases import FP16, FP32, assert_close, kernels_in, normal
 
 import vkattn
 from vkattn import kernels, reference
-from vkattn.ports.mnn.products import sum_loops
+from vkattn.ports.mnn.budget import sum_loops
 
 PREFILLS = ("short_prefill", "long_prefill")
 

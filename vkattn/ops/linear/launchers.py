@@ -1,7 +1,5 @@
 """Launches a product of weights and tokens, and the small kernels before and after it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from vkattn.compiler.module import Scalar
@@ -11,27 +9,9 @@ from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS
 from vkattn.integers import ceil_div, next_power_of_two, previous_power_of_two, round_up
 from vkattn.ops.linear.formats import GROUP, QUAD
 from vkattn.ops.linear.packed import PackedRows
+from vkattn.ops.linear.plan.tilings import SUM_THREADS, LinearTiling
 
-SUM_THREADS = 64
 _CACHED = 8  # vectors of a token that an invocation of linear_to_half.comp keeps in registers
-
-
-@dataclass(frozen=True, eq=False)
-class LinearTiling:
-    """One of the product kernels, and how it divides the work."""
-
-    shader: str
-    constants: Mapping[str, Scalar]
-    rows: int  # of a workgroup
-    tokens: int  # of a workgroup
-    step_groups: int  # the groups of columns that one step of its main loop takes
-    step_loops: int  # loop iterations in that step, which count against `Limits.loop_iterations`
-    other_loops: int  # those outside the main loop
-    half_tokens: bool = False  # it takes x in fp16 only
-    subgroup_size: int | None = None
-
-    def loops(self, groups: int) -> int:
-        return ceil_div(groups, self.step_groups) * self.step_loops + self.other_loops
 
 
 class Tokens(NamedTuple):

@@ -13,6 +13,7 @@ from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ports.call import PortCall, sized_kernel
 from vkattn.ports.ggml.paths import Path, quads, uses_images, variant
+from vkattn.ports.ggml.plan import WORK_PER_PRODUCT
 from vkattn.ports.ggml.transpose import TOKEN_TILE
 from vkattn.runtime.device import Device
 
@@ -21,8 +22,6 @@ SCALE_BYTES = 12
 GROUP_ROWS = 256
 # The 32 steps of a block, their exit test, and the loop over the blocks.
 LOOPS_PER_BLOCK = 34
-# Against a submission's budget, which is sized for matrix units where there are any.
-WORK_PER_PRODUCT = 8
 
 
 class NoshuffleWeights(NamedTuple):

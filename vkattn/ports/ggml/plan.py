@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from vkattn.ports.ggml.gemm import WORK_PER_PRODUCT
 from vkattn.runtime.capabilities import Limits
 
+# What one multiply-add counts against a submission's budget, which is sized for matrix units where there are any.
+WORK_PER_PRODUCT = 8
 # Bounds each temporary array.
 _SCRATCH_BYTES = 64 << 20
 
@@ -22,14 +23,14 @@ def plan_cut(limits: Limits, rows: int, depth: int, images: bool) -> Cut:
     scratch = min(limits.binding_reach, _SCRATCH_BYTES)
     # Elements in an array that a transpose reads or writes: the widest are fp32, and a texel holds four.
     elements = min(scratch // 4, 4 * limits.texel_buffer_elements) if images else scratch // 4
-    groups = min(limits.workgroup_count[:2])
+    workgroups = min(limits.workgroup_count[:2])
     # The GEMM loops about once per 8 columns, and a workgroup of a transpose moves 32.
-    columns = _whole(min(depth, elements // 8, 4 * limits.loop_iterations, 32 * groups), 256)
+    columns = _whole(min(depth, elements // 8, 4 * limits.loop_iterations, 32 * workgroups), 256)
     products = limits.submission_work // WORK_PER_PRODUCT
     # Whole rows are restored at once, at under a byte per weight; an element of `q` holds four weights.
-    most_rows = min(scratch // depth, 4 * elements // columns, products // (8 * columns), groups)
+    most_rows = min(scratch // depth, 4 * elements // columns, products // (8 * columns), workgroups)
     piece_rows = _whole(min(rows + 3, most_rows), 4)
-    tokens = min(elements // columns, scratch // (4 * piece_rows), products // (piece_rows * columns), groups)
+    tokens = min(elements // columns, scratch // (4 * piece_rows), products // (piece_rows * columns), workgroups)
     return Cut(piece_rows, columns, _whole(tokens, 8))
 
 

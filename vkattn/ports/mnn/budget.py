@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from vkattn.integers import round_up
-from vkattn.ports.mnn.products import sum_loops
-from vkattn.ports.mnn.softmax import softmax_loops
+from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.capabilities import Limits
 
 Pipeline = Literal["decode", "short_prefill", "long_prefill"]
@@ -14,6 +12,10 @@ Pipeline = Literal["decode", "short_prefill", "long_prefill"]
 TILE = 32
 TILE_DK = 4
 SCORE_BYTES = 64 * 2**20
+THREADS = 64  # the invocations of a workgroup, as in grid.glsl
+# More than any shader spends in the loops that read and write its tiles.
+TILE_LOOPS = 200
+_SUM_BLOCK = 256  # BLOCK of sum.glsl
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,26 @@ class Sizes:
         return 4 * self.batch * self.heads * max(round_up(self.kv_len, TILE), self.head_dim, self.value_dim + 3)
 
     def whole_bytes(self, pipeline: Pipeline) -> int:
-        """The largest of the arrays that are not."""
+        """The largest of the arrays that are made whole, and not slice by slice."""
         depth = max(self.head_dim, self.value_dim)
         if pipeline != "long_prefill":
             return self.itemsize * self.batch * self.kv_heads * round_up(self.kv_len, 4) * depth
         tokens = max(self.kv_heads * round_up(self.kv_len, TILE), self.heads * round_up(self.q_len, TILE))
         return self.itemsize * self.batch * tokens * round_up(depth, TILE)
+
+
+def sum_loops(terms: int, unroll: int = 4) -> int:
+    """The loop iterations of a shader that includes sum.glsl. A driver also counts the pass that leaves a loop."""
+    return ceil_div(terms, unroll) + 2 * ceil_div(terms, _SUM_BLOCK) + TILE_LOOPS
+
+
+def softmax_threads_per_row(key_major: bool) -> int:
+    return THREADS // 4 if key_major else THREADS
+
+
+def softmax_loops(keys: int, key_major: bool) -> int:
+    """Three passes over the keys, and two reductions."""
+    return 3 * ceil_div(keys, softmax_threads_per_row(key_major)) + 20
 
 
 def score_budget(limits: Limits) -> int:

@@ -8,12 +8,10 @@ from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, FORMATS, INT32
 from vkattn.integers import ceil_div, spans
 from vkattn.ports.call import sized_kernel
+from vkattn.ports.mnn.budget import THREADS, TILE_LOOPS
 
-GROUP_SIZE = 64
 # The operations that moving one tile is counted as.
 MOVE_WORK = 256
-# More than any shader spends in the loops that read and write its tiles.
-TILE_LOOPS = 200
 # A submission's budget is sized for matrix units, which these kernels do not use.
 _WORK_WEIGHT = 4
 
@@ -43,8 +41,8 @@ def run(
     device = next(tensor.device for tensor in bindings.values() if tensor is not None)
     limits = device.capabilities.limits
     kernel = sized_kernel(shader, sizes or {}, specialize, **(switches or {}))
-    groups, group_work = ceil_div(invocations, GROUP_SIZE), work * _WORK_WEIGHT * GROUP_SIZE
-    step = max(1, min(limits.workgroup_count[0], limits.submission_work // group_work))
-    for first, count in spans(groups, step):
+    workgroups, workgroup_work = ceil_div(invocations, THREADS), work * _WORK_WEIGHT * THREADS
+    step = max(1, min(limits.workgroup_count[0], limits.submission_work // workgroup_work))
+    for first, count in spans(workgroups, step):
         values = {**(sizes or {}), **(push or {}), "first_group": first}
-        launch(device, kernel, (count, 1, 1), bindings, values, loops=loops, work=count * group_work)
+        launch(device, kernel, (count, 1, 1), bindings, values, loops=loops, work=count * workgroup_work)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from vkattn.core.tensor import Tensor
 from vkattn.integers import ceil_div
-from vkattn.ports.mnn.grid import GROUP_SIZE, TILE_LOOPS, format_of, quads, run
+from vkattn.ports.mnn.budget import THREADS, sum_loops
+from vkattn.ports.mnn.grid import format_of, quads, run
 
 # In the order of the MASK_* constants of scores.glsl.
 MASK_MODES = ("none", "add", "set", "causal")
-_SUM_BLOCK = 256
 _GEMM_BLOCK = 32
 
 
@@ -31,11 +31,6 @@ class Scoring:
     @property
     def push(self) -> dict[str, float]:
         return dict(scale=self.scale, softcap=self.softcap, hidden=self.hidden)
-
-
-def sum_loops(terms: int, unroll: int = 4) -> int:
-    """The loop iterations of a shader that includes sum.glsl. A driver also counts the pass that leaves a loop."""
-    return ceil_div(terms, unroll) + 2 * ceil_div(terms, _SUM_BLOCK) + TILE_LOOPS
 
 
 def qk_prefill(
@@ -130,7 +125,7 @@ def qkv_decode(
 
 
 def _gemm_invocations(planes: int, rows: int, columns: int) -> int:
-    return planes * ceil_div(rows, _GEMM_BLOCK) * ceil_div(columns, _GEMM_BLOCK) * GROUP_SIZE
+    return planes * ceil_div(rows, _GEMM_BLOCK) * ceil_div(columns, _GEMM_BLOCK) * THREADS
 
 
 def gemm_scores(

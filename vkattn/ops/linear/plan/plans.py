@@ -4,14 +4,22 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vkattn.core.launch import specialize
+from vkattn.compiler.library import load_module
 from vkattn.core.matrices import matrix_shape
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div, next_power_of_two, round_up
 from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD, BlockFormat
-from vkattn.ops.linear.launchers import SUM_THREADS, LinearTiling
 from vkattn.ops.linear.plan.choices import choices
-from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES, Choice, Family, Hardware, LinearProblem, tiling_for
+from vkattn.ops.linear.plan.tilings import (
+    PORTABLE_FAMILIES,
+    SUM_THREADS,
+    Choice,
+    Family,
+    Hardware,
+    LinearProblem,
+    LinearTiling,
+    tiling_for,
+)
 from vkattn.runtime.capabilities import Capabilities, Limits
 
 __all__ = [
@@ -124,7 +132,7 @@ def _representative(problem: LinearProblem) -> LinearProblem:
 
 def _fits(capabilities: Capabilities, tiling: LinearTiling) -> bool:
     limits = capabilities.limits
-    module = specialize(tiling.shader, tiling.constants, tiling.subgroup_size).module
+    module = load_module(tiling.shader)
     return (
         math.prod(module.workgroup_size(tiling.constants))
         <= min(limits.workgroup_invocations, limits.workgroup_size[0])

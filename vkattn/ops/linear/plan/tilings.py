@@ -1,6 +1,7 @@
 """Turns a choice of kernel and tile sizes for `linear` into that kernel's constants."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,10 +10,10 @@ from vkattn.core.matrices import matrix_subgroup_size, required_subgroup_size
 from vkattn.dtypes import DType
 from vkattn.integers import ceil_div
 from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD
-from vkattn.ops.linear.launchers import LinearTiling
 from vkattn.ops.linear.plan.fragments import FragmentConstants
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
+SUM_THREADS = 64  # of a workgroup of linear_sum.comp
 _NVIDIA = 0x10DE
 
 # "family", "threads", "splits" and the family's own sizes. Plain integers, since tuned choices are stored as JSON.
@@ -81,6 +82,24 @@ class Hardware(NamedTuple):
     def quad_tiles(self) -> int:
         """How many A operands it takes to give each lane a whole quad of rows."""
         return ceil_div(QUAD, self.known_layout.lane_rows)
+
+
+@dataclass(frozen=True, eq=False)
+class LinearTiling:
+    """One of the product kernels, and how it divides the work."""
+
+    shader: str
+    constants: Mapping[str, Scalar]
+    rows: int  # of a workgroup
+    tokens: int  # of a workgroup
+    step_groups: int  # the groups of columns that one step of its main loop takes
+    step_loops: int  # loop iterations in that step, which count against `Limits.loop_iterations`
+    other_loops: int  # those outside the main loop
+    half_tokens: bool = False  # it takes x in fp16 only
+    subgroup_size: int | None = None
+
+    def loops(self, groups: int) -> int:
+        return ceil_div(groups, self.step_groups) * self.step_loops + self.other_loops
 
 
 def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> LinearTiling:
