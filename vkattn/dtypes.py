@@ -18,6 +18,8 @@ INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
 Q8_0: DType = np.dtype(np.int8)  # the bytes of a quantized cache's rows
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
 DEVICE_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 HOST_FLOATS = (*DEVICE_FLOATS, FLOAT64)
 

@@ -9,13 +9,11 @@ import numpy as np
 
 from vkattn.core.arrays import Array, ArrayLike, as_array, check_out, common_device, refuse_host_result_in_capture
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.dtypes import BOOL, HOST_FLOATS, INT32, DType, device_dtype
+from vkattn.dtypes import BOOL, FLOAT32_MAX, HOST_FLOATS, INT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError
 from vkattn.runtime.device import Device
 
 T = TypeVar("T")
-
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def one_of(name: str, value: object, choices: Collection[T]) -> T:

@@ -8,7 +8,7 @@ import numpy as np
 
 from vkattn.core.copy import dense
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.dtypes import BFLOAT16, INT32, DType, HostArray, device_dtype
+from vkattn.dtypes import BFLOAT16, FLOAT32_MAX, FLOAT64, INT32, DType, HostArray, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime.device import Device
 from vkattn.runtime.process import default_device
@@ -72,7 +72,7 @@ def common_device(device: Device | None, arrays: Mapping[str, object]) -> Device
 
 
 def to_device(array: ArrayLike, device: Device | None = None, *, out: Tensor | None = None) -> Tensor:
-    """Copy an array to a device. float64 becomes float32, and 64-bit integers become int32.
+    """Copy an array to a device. float64 becomes float32, finite values staying finite, and 64-bit integers int32.
 
     With `out`, the copy goes into that tensor after all earlier work: this is how a graph gets new inputs.
     """
@@ -85,7 +85,7 @@ def to_device(array: ArrayLike, device: Device | None = None, *, out: Tensor | N
         if out is None and (device is None or device is source.device):
             return source
         source = source.numpy()
-    return upload(source, common_device(device, {"out": out}), "array", out)
+    return upload(saturated(source), common_device(device, {"out": out}), "array", out)
 
 
 def upload(array: HostArray, device: Device, name: str, tensor: Tensor | None = None) -> Tensor:
@@ -96,6 +96,16 @@ def upload(array: HostArray, device: Device, name: str, tensor: Tensor | None = 
         raise InvalidArgumentError(f"{name} holds integers that do not fit in 32 bits")
     device.upload(tensor.buffer, 0, array, dtype)
     return tensor
+
+
+def saturated(array: HostArray) -> HostArray:
+    """`array`, with its finite float64 values brought within float32's range: in a mask, only −∞ hides a key."""
+    if array.dtype != FLOAT64 or not array.size:
+        return array
+    stored = unexpanded(array, dense_rows=False)
+    if stored.min() >= -FLOAT32_MAX and stored.max() <= FLOAT32_MAX:
+        return array
+    return np.broadcast_to(np.where(np.isinf(stored), stored, stored.clip(-FLOAT32_MAX, FLOAT32_MAX)), array.shape)
 
 
 def unexpanded(array: HostArray, *, dense_rows: bool) -> HostArray:

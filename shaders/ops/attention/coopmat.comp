@@ -16,6 +16,7 @@ const uint SCORE_TILES = TILE_KEYS / N;
 const uint COLUMN_TILES = SLICE_COLUMNS / N;
 const int STEP = int(TILE_KEYS);
 const float FAST_PATH_MAX_SCORE = 4096;  // beyond it, rounding row_max × log2(e) would show in P
+const float FAST_PATH_MAX_SCALE = 1e38;  // beyond it, scale × log2(e) would overflow
 
 uint block_row(uint r) { return gl_SubgroupID * SUBGROUP_ROWS + r * M; }
 bool fast_path_allowed() { return HAS_FAST_PATH && !scores_are_modified(); }
@@ -98,7 +99,7 @@ bool general_step(int tile, float accumulated) {
     multiply_values();
     stage_keys();
     fetch_values(next, false);
-    float largest_max = 0;
+    float largest_max = abs(p.scale) < FAST_PATH_MAX_SCALE ? 0 : FAST_PATH_MAX_SCORE;
     REPEAT(row, ROW_TILES * LANE_ROWS) largest_max = max(largest_max, abs(row_max[row]));
     if (fast_path_allowed() && !(largest_max < FAST_PATH_MAX_SCORE && next_mask == vec2(0))) {
         FLAG_TILE(leave_fast_path_after, tile);

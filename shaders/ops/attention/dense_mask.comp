@@ -2,6 +2,7 @@
 // Writes everything that attention adds to a block of scores as one fp32 array, with -inf where a key is hidden.
 // It is bound by memory, so the options are pushed and one pipeline serves them all.
 #include "elements.glsl"
+#include "softmax.glsl"
 
 const uint ABSENT = 0xFFFFFFFFu;
 
@@ -25,8 +26,6 @@ layout(binding = 2) readonly buffer Slopes { float slopes[]; };
 layout(binding = 3) readonly buffer KvLens { int kv_lens[]; };
 layout(binding = 4) readonly buffer QOffsets { int q_offsets[]; };
 layout(binding = 5) writeonly buffer Result { uint result[]; };
-
-const uint MINUS_INFINITY = 0xFF800000u, LOWEST = 0xFF7FFFFFu;
 
 uint index_in(uvec4 place, uvec4 strides) {
     uvec4 steps = place * strides;
@@ -54,10 +53,9 @@ void main() {
     else if (p.mask_format != ABSENT) terms.x = LOAD_ELEMENT(mask, p.mask_format, at);
     at = p.bias_offset + index_in(place, uvec4(p.bias_stride0, p.bias_stride1, p.bias_stride2, p.bias_stride3));
     if (p.bias_format != ABSENT) terms.y = LOAD_ELEMENT(bias, p.bias_format, at);
-    hidden = hidden || any(equal(floatBitsToUint(terms), uvec2(MINUS_INFINITY)));
+    hidden = hidden || any(lessThan(terms, vec2(LOWEST)));
 
-    float slope = p.has_slopes != 0 ? slopes[p.slopes_offset + head] : 0.0;
-    uint total = floatBitsToUint(terms.x + terms.y - slope * float(gap));
-    // Finite terms hide nothing, even if their sum overflows.
-    result[index] = hidden ? MINUS_INFINITY : total == MINUS_INFINITY ? LOWEST : total;
+    float slope = p.has_slopes != 0 ? bounded_slope(slopes[p.slopes_offset + head]) : 0.0;
+    float total = add_terms(add_terms(terms.x, terms.y), -slope * float(gap));
+    result[index] = floatBitsToUint(hidden ? HIDDEN : total);
 }

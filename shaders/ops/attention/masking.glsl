@@ -19,7 +19,8 @@ struct RowTerms {
 uint start_in(uvec4 strides, Row row) { return row.item * strides.x + row.head * strides.y + row.query * strides.z; }
 
 RowTerms terms_of(Row row) {
-    return RowTerms(visible_keys(row), position_of(row), HAS_ALIBI ? table_float(TABLE_SLOPES, row.head) : 0,
+    return RowTerms(visible_keys(row), position_of(row),
+                    HAS_ALIBI ? bounded_slope(table_float(TABLE_SLOPES, row.head)) : 0,
                     HAS_MASK ? p.side0_offset + start_in(parameters.mask_strides, row) : 0,
                     HAS_BIAS ? p.side1_offset + start_in(parameters.bias_strides, row) : 0);
 }
@@ -41,20 +42,23 @@ float score_of(float product, RowTerms terms, int key_index) {
     float score = scaled(product);
     bool hidden = key_index >= terms.visible.y || (HAS_LEFT_BOUND && key_index < terms.visible.x);
     if (HAS_SOFTCAP) {
-        precise float capped = p.softcap * stable_tanh(score * (1 / p.softcap));
+        precise float capped = softcapped(score, p.softcap);
         score = capped;
     }
+    const bool has_float_mask = HAS_MASK && MASK_FORMAT != FORMAT_BOOL;
+    float bias = 0, mask = 0;
     if (HAS_BIAS) {
         uint index = terms.bias_start + uint(min(key_index, key_count - 1)) * parameters.bias_strides.w;
-        float term = LOAD_ELEMENT(side1, BIAS_FORMAT, index);
-        hidden = hidden || term < LOWEST;
-        score += term;
+        bias = LOAD_ELEMENT(side1, BIAS_FORMAT, index);
+        hidden = hidden || bias < LOWEST;
     }
     if (HAS_MASK) {
-        float term = mask_term(terms.mask_start, key_index);
-        hidden = hidden || term < LOWEST;
-        if (MASK_FORMAT != FORMAT_BOOL) score += term;
+        mask = mask_term(terms.mask_start, key_index);
+        hidden = hidden || mask < LOWEST;
     }
+    if (HAS_BIAS && has_float_mask) score += add_terms(bias, mask);
+    else if (HAS_BIAS) score += bias;
+    else if (has_float_mask) score += mask;
     if (HAS_ALIBI) score -= terms.slope * float(abs(terms.position - key_index));
     if (PART_OF_POOL) hidden = hidden || !is_bound(min(key_index, key_count - 1));
     return hidden ? HIDDEN : score;

@@ -45,6 +45,7 @@ float finish_row(Row row, uint start, float row_max, float row_sum, bool writer)
     float rescale = row_sum == 0 ? 0 : 1;
     if (HAS_SINKS) {
         float sink = sink_of(row);
+        if (sink > -LOWEST) sink = -LOWEST;  // +∞ takes all the probability too, but would give NaN
         float new_max = max(row_max, sink);
         rescale *= prob_of(row_max, new_max);
         row_sum = row_sum * rescale + prob_of(sink, new_max);

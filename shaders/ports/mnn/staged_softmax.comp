@@ -53,6 +53,7 @@ void main() {
     uint keys = live ? p.kv_len : 0;
 
     float sink = has_sinks ? sinks[p.sinks_offset + head % p.heads] : MINUS_INFINITY;
+    if (sink > -LOWEST) sink = -LOWEST;
     float top = max(sink, LOWEST);
     for (uint key = lane; key < keys; key += lanes) top = max(top, scores[first + key * p.key_stride]);
     top = across_row(top, true);

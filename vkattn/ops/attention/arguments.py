@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from vkattn.core.arguments import (
-    FLOAT32_MAX,
     as_integer,
     check_broadcast,
     flag,
@@ -15,14 +14,15 @@ from vkattn.core.arguments import (
     number,
     softmax_scale,
 )
-from vkattn.core.arrays import Array, ArrayLike, as_array, resident, unexpanded, upload
+from vkattn.core.arrays import Array, ArrayLike, as_array, resident, saturated, unexpanded, upload
 from vkattn.core.copy import dense
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.dtypes import BOOL, FLOAT32, FLOAT64, HOST_FLOATS, INT32
+from vkattn.dtypes import BOOL, FLOAT32, FLOAT32_MAX, HOST_FLOATS, INT32
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.call import AttentionCall
 
 MOST_TOKENS = 2**28  # positions and their differences then fit 32-bit integers
+_LEAST_SOFTCAP = 2.0**-120  # that the shaders can divide by; scores this small all weigh the same
 
 
 @dataclass(slots=True)
@@ -49,14 +49,13 @@ class Options:
         device, scores = q.device, (*q.shape[:3], keys)
 
         def term(array: Array | None, name: str) -> Tensor | None:
-            if isinstance(array, np.ndarray) and array.dtype == FLOAT64:  # finite values must stay finite
-                array = unexpanded(array, dense_rows=False)
-                array = np.where(np.isinf(array), array, np.clip(array, -FLOAT32_MAX, FLOAT32_MAX))
+            if isinstance(array, np.ndarray):
+                array = saturated(unexpanded(array, dense_rows=False))
             return None if array is None else resident(array, device, name, dense_rows=False).broadcast_to(scores)
 
         def table(array: Array | None, name: str, dtype: Any) -> Tensor | None:
             if isinstance(array, np.ndarray):
-                return upload(array.astype(dtype), device, name)
+                return upload(saturated(array).astype(dtype), device, name)
             return array and dense(array, dtype)
 
         return AttentionCall(
@@ -123,7 +122,7 @@ def _offsets(value: ArrayLike, batch: int) -> int | Array:
 def _softcap(value: object) -> float:
     if isinstance(value, bool) or (cap := number("softcap", value)) < 1 / FLOAT32_MAX:
         raise InvalidArgumentError(f"softcap is {value}; pass a positive number, or None for no cap")
-    return cap
+    return max(cap, _LEAST_SOFTCAP)
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from vkattn.core.arguments import check_size
-from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, refuse_host_result_in_capture, resident
+from vkattn.core.arrays import (
+    ArrayLike,
+    as_array,
+    common_device,
+    deliver,
+    refuse_host_result_in_capture,
+    resident,
+    to_device,
+)
 from vkattn.core.copy import copy
 from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Tensor
@@ -50,9 +58,11 @@ def merge_states(
         out = Tensor.empty(device, as_array(outputs[0], "outputs[0]").shape, device_dtype(first.dtype))
         lse = Tensor.empty(device, first.shape[:3], FLOAT32)
         if out.size:
-            parts = [resident(part, device, name) for name, part in (values | logs).items()]
             _merge(
-                parts[: len(values)], parts[len(values) :], out if layout == "bhsd" else out.permute(0, 2, 1, 3), lse
+                [resident(part, device, name) for name, part in values.items()],
+                [to_device(part, device) for part in logs.values()],
+                out if layout == "bhsd" else out.permute(0, 2, 1, 3),
+                lse,
             )
         return deliver(out, outputs[0], first.dtype), deliver(lse, outputs[0])
 
