@@ -22,12 +22,28 @@ def as_stored(array, dtype):
     return np.concatenate(blocks, axis=-1)
 
 
+def reference_key(k):
+    """What a q8_0 cache takes out of the keys [..., tokens, D]: the value nearest 0 that the first 16 span."""
+    first = np.sort(k[..., :16, :].astype(FP32), axis=-2)
+    if first.shape[-2] > 2:
+        first = first[..., 1:-1, :]
+    return np.clip(FP32.type(0), first[..., :1, :], first[..., -1:, :])
+
+
+def keys_as_stored(k, dtype, reference=None):
+    if dtype in STORED or not k.size:
+        return as_stored(k, dtype)
+    reference = reference_key(k) if reference is None else reference
+    return as_stored(k - reference, dtype) + reference
+
+
 class Modelled:
     """A `KVCache` with two query heads to each KV head, and each item's keys and values on the host."""
 
     def __init__(self, device, batch=2, dim=8, value_dim=8, dtype="float16", capacity=None):
         self.cache = vkattn.KVCache(batch, 2, dim, value_dim=value_dim, dtype=dtype, capacity=capacity, device=device)
         self.items = [(np.zeros((2, 0, dim), FP32), np.zeros((2, 0, value_dim), FP32))] * batch
+        self._references = [None] * batch
         self._seeds = itertools.count()
 
     @property
@@ -47,8 +63,12 @@ class Modelled:
     def follow(self, k, v, counts=None):
         """Append to the model only."""
         for item, count in enumerate(np.broadcast_to(k.shape[2] if counts is None else counts, len(k))):
-            new = (as_stored(array[item, :, :count], self.cache.dtype) for array in (k, v))
+            new = [as_stored(array[item, :, :count], self.cache.dtype) for array in (k, v)]
+            if self.cache.dtype == "q8_0":  # its keys are kept exact, and quantized in `expected`
+                new[0] = k[item, :, :count].astype(FP32)
             self.items[item] = tuple(np.concatenate(pair, axis=1) for pair in zip(self.items[item], new, strict=True))
+            if count:
+                self._references[item] = reference_key(self.items[item][0])
 
     def append(self, count, counts=None):
         k, v = self.tokens(count)
@@ -63,12 +83,14 @@ class Modelled:
     def reorder(self, indices):
         self.cache.reorder(indices)
         self.items = [self.items[index] for index in indices]
+        self._references = [self._references[index] for index in indices]
 
     def expected(self, q, causal=True):
         """(result, lse), each item on its own."""
+        keys = [keys_as_stored(k, self.cache.dtype, self._references[i]) for i, (k, _) in enumerate(self.items)]
         alone = [
-            reference.attention(q[item, None], k[None], v[None], causal=causal, return_lse=True)
-            for item, (k, v) in enumerate(self.items)
+            reference.attention(q[item, None], keys[item][None], v[None], causal=causal, return_lse=True)
+            for item, (_, v) in enumerate(self.items)
         ]
         return [np.concatenate(parts) for parts in zip(*alone, strict=True)]
 

@@ -12,14 +12,14 @@ bool scores_are_modified() {
 struct RowTerms {
     ivec2 visible;
     int position;
-    float slope;
+    float offset, slope;
     uint mask_start, bias_start;
 };
 
 uint start_in(uvec4 strides, Row row) { return row.item * strides.x + row.head * strides.y + row.query * strides.z; }
 
 RowTerms terms_of(Row row) {
-    return RowTerms(visible_keys(row), position_of(row),
+    return RowTerms(visible_keys(row), position_of(row), HAS_OFFSETS && HAS_SOFTCAP ? score_offset(row) : 0,
                     HAS_ALIBI ? bounded_slope(table_float(TABLE_SLOPES, row.head)) : 0,
                     HAS_MASK ? p.side0_offset + start_in(parameters.mask_strides, row) : 0,
                     HAS_BIAS ? p.side1_offset + start_in(parameters.bias_strides, row) : 0);
@@ -42,7 +42,7 @@ float score_of(float product, RowTerms terms, int key_index) {
     float score = scaled(product);
     bool hidden = key_index >= terms.visible.y || (HAS_LEFT_BOUND && key_index < terms.visible.x);
     if (HAS_SOFTCAP) {
-        precise float capped = softcapped(score, p.softcap);
+        precise float capped = softcapped(HAS_OFFSETS ? score + terms.offset : score, p.softcap);
         score = capped;
     }
     const bool has_float_mask = HAS_MASK && MASK_FORMAT != FORMAT_BOOL;

@@ -22,6 +22,7 @@ layout(binding = 3) readonly buffer Partials { vec4 partials[]; };
 
 float sink_of(Row row) { return sinks[p.sinks_offset + row.head]; }
 uint lse_index(Row row) { return row.item * p.lse_batch + row.head * p.lse_head + row.query; }
+float true_row_max(Row row, float row_max) { return row_max; }
 
 const uint QUADS = THREADS / THREADS_PER_QUAD;
 const uint SLICES = CEIL_DIV(VALUE_DIM, QUADS * 4);

@@ -70,6 +70,15 @@ Row row_at(uint row) {
 float sink_of(Row row) { return table_float(TABLE_SINKS, row.head); }
 uint lse_index(Row row) { return row.item * parameters.lse_batch + row.head * parameters.lse_head + row.query; }
 
+// With a reference key taken out of K, all of a row's scores lack this. Softmax does not mind, so it is added to each
+// score only ahead of a softcap, and otherwise once, to row_max.
+const bool HAS_OFFSETS = PLACE_OF(TABLE_OFFSETS) != ABSENT;
+float score_offset(Row row) {
+    uint first = (item * gl_NumWorkGroups.y + kv_head) * p.rows;
+    return table_float(TABLE_OFFSETS, first + row.query * GROUP + row.head % GROUP);
+}
+float true_row_max(Row row, float row_max) { return HAS_OFFSETS && !HAS_SOFTCAP ? row_max + score_offset(row) : row_max; }
+
 int position_of(Row row) { return first_position + int(row.query); }
 
 // The first key that a query sees, and the one after its last.

@@ -27,6 +27,7 @@ struct Row {
 // The including shader defines these.
 float sink_of(Row row);
 uint lse_index(Row row);
+float true_row_max(Row row, float row_max);  // with anything that was left out of all the row's scores
 
 uint result_start(Row row, uint split) {
     return p.result_offset + row.item * p.result_batch + row.head * p.result_head + row.query * p.result_row +
@@ -35,6 +36,7 @@ uint result_start(Row row, uint split) {
 
 // The factor that turns the row's accumulator into what is stored. One invocation per row is the `writer`.
 float finish_row(Row row, uint start, float row_max, float row_sum, bool writer) {
+    if (row_sum != 0) row_max = true_row_max(row, row_max);
     if (PARTIAL) {
         if (writer) {
             result[start + RECORD_VALUES] = floatBitsToUint(row_max);

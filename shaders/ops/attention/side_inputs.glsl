@@ -10,7 +10,8 @@ const uint TABLE_KV_LENS = 1;    // int [items]
 const uint TABLE_Q_OFFSETS = 2;  // int [items]
 const uint TABLE_SLOPES = 3;     // float [heads]
 const uint TABLE_SINKS = 4;      // float [heads]
-const uint TABLES = 5;
+const uint TABLE_OFFSETS = 5;    // float [items, KV heads, rows], from score_offsets.comp
+const uint TABLES = 6;
 
 const uint ABSENT = 0, IN_SIDE0 = 1, IN_SIDE1 = 2, BEHIND_PARAMETERS = 3;
 layout(constant_id = 8) const uint TABLE_PLACES = 0;  // two bits for each table: one of the above

@@ -5,6 +5,7 @@
 #version 450
 #include "common.glsl"
 #include "elements.glsl"
+#include "q8_0.glsl"
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint HEAD_DIM = 128;
@@ -18,6 +19,7 @@ layout(binding = 2) writeonly buffer KeyCache { uint key_cache[]; };
 layout(binding = 3) writeonly buffer ValueCache { uint value_cache[]; };
 layout(binding = 4) buffer Lengths { uint lengths[]; };  // one per item, then a flag: an append did not fit
 layout(binding = 5) readonly buffer Counts { int counts[]; };
+layout(binding = 6) readonly buffer Reference { float reference[]; };  // q8_0 only: see key_reference.comp
 
 // *_batch, *_head and *_row are strides, in elements. A call that was split binds only some of its items, heads, new
 // tokens and slots (the cache's token positions): first_* say where they start.
@@ -26,6 +28,7 @@ layout(push_constant) uniform Sizes {
     uint value_offset, value_batch, value_head, value_row;
     uint key_cache_offset, key_cache_batch, key_cache_head, key_cache_row;
     uint value_cache_offset, value_cache_batch, value_cache_head, value_cache_row;
+    uint reference_offset, reference_batch, reference_head;
     uint first_item, heads, first_token, tokens, first_slot, slots;
     uint items, new_tokens, capacity;  // of the whole call
     bool has_counts, advance;
@@ -41,43 +44,26 @@ void store_word(bool is_key, uint index, uint word) {
     else value_cache[index] = word;
 }
 
-// Quantizes as ggml does: codes are rounded to nearest, ties away from zero, against the exact scale, and the stored
-// scale is rounded to fp16. A block with a NaN or an infinity gets a NaN scale.
-void store_q8_0_block(bool is_key, uint row, uint chunk, float elements[CHUNK]) {
-    float amax = 0;
-    bool finite = true;
-    REPEAT(e, CHUNK) {
-        amax = max(amax, abs(elements[e]));
-        finite = finite && (floatBitsToUint(elements[e]) & 0x7F800000u) != 0x7F800000u;
-    }
-    float scale = amax / 127, inverse = scale > 1e-37 ? 1 / scale : 0;
-    REPEAT(word, CHUNK / 4) {
-        uint codes = 0;
-        REPEAT(e, 4) {
-            float code = elements[word * 4 + e] * inverse;
-            codes |= (uint(int(code + 0.5 * sign(code))) & 0xFFu) << (8 * e);
-        }
-        store_word(is_key, row + chunk * 8 + word, codes);
-    }
-    uint bits = floatBitsToUint(scale);
-    uint rounded = (bits + 0xFFFu + ((bits >> 13) & 1u)) & ~0x1FFFu;  // fp16's precision, with fp32's range
-    store_word(is_key, row + (is_key ? KEY_CHUNKS : VALUE_CHUNKS) * 8 + chunk, finite ? rounded : 0x7FC00000u);
-}
-
 void write_chunk(uint head, uint token, uint slot, bool is_key, uint chunk) {
     uint item = gl_WorkGroupID.y;
     uint from = is_key ? p.key_offset + item * p.key_batch + head * p.key_head + token * p.key_row
                        : p.value_offset + item * p.value_batch + head * p.value_head + token * p.value_row;
     uint to = is_key ? p.key_cache_offset + item * p.key_cache_batch + head * p.key_cache_head + slot * p.key_cache_row
                      : p.value_cache_offset + item * p.value_cache_batch + head * p.value_cache_head + slot * p.value_cache_row;
-    float elements[CHUNK];
+    float elements[Q8_0_BLOCK];  // the first CHUNK are used
     REPEAT(e, CHUNK) {
         uint column = chunk * CHUNK + e;
         if (is_key) elements[e] = column < HEAD_DIM ? LOAD_ELEMENT(key, SOURCE_FORMAT, from + column) : 0;
         else elements[e] = column < VALUE_DIM ? LOAD_ELEMENT(value, SOURCE_FORMAT, from + column) : 0;
     }
     if (CACHE_FORMAT == FORMAT_Q8_0) {
-        store_q8_0_block(is_key, to / PER_WORD, chunk, elements);
+        uint reference_start = p.reference_offset + item * p.reference_batch + head * p.reference_head;
+        REPEAT(e, CHUNK) if (is_key && chunk * CHUNK + e < HEAD_DIM) {
+            elements[e] -= reference[reference_start + chunk * CHUNK + e];
+        }
+        Q8_0Block block = quantize(elements);
+        if (is_key) STORE_Q8_0(key_cache, to / PER_WORD, KEY_CHUNKS, chunk, block)
+        else STORE_Q8_0(value_cache, to / PER_WORD, VALUE_CHUNKS, chunk, block)
         return;
     }
     REPEAT(word, CHUNK / PER_WORD) {

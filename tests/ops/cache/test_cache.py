@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from attention_cases import BF16, FP16, FP32, assert_close, every_option, kernels_in, normal, on_gpu, once, qkv, refused
-from cache_cases import DTYPES, Modelled, as_stored
+from cache_cases import DTYPES, Modelled, as_stored, keys_as_stored
 
 import vkattn
 from vkattn import reference
@@ -18,12 +18,13 @@ def test_prefill_and_decode_in_each_dtype(device, dtype):
     with device.profile() as profile:
         model.check(45)
     matrices = has_matrices_for(device.capabilities, FP16, storage_dtype(model.cache.dtype))
-    assert kernels_in(profile) == {"coopmat" if matrices else "portable"}
+    assert kernels_in(profile) - {"score_offsets"} == {"coopmat" if matrices else "portable"}
+    for_q8_0 = {"key_reference", "score_offsets"} if dtype == "q8_0" else set()
     for _ in range(3):
         with device.profile() as profile:
             model.append(1)
             model.check()
-        assert kernels_in(profile) == {"append", "decode"}
+        assert kernels_in(profile) == {"append", "decode"} | for_q8_0
     assert model.cache.lengths.tolist() == [48, 48] and model.cache.dtype == dtype
 
 
@@ -66,7 +67,7 @@ def test_append_converts_as_numpy_does(device, source, dtype):
 def test_chunked_prefill_then_decode_equals_one_call(device, dtype):
     model = Modelled(device, dtype=dtype)
     q, (k, v), options = model.queries(90), model.tokens(90), every_option(2, 4, 90, 90)
-    want, want_lse = reference.attention(q, as_stored(k, dtype), as_stored(v, dtype), return_lse=True, **options)
+    want, want_lse = reference.attention(q, keys_as_stored(k, dtype), as_stored(v, dtype), return_lse=True, **options)
     parts, cuts = [], (0, 37, 70, 87, 88, 89, 90)
     for start, end in zip(cuts, cuts[1:], strict=False):
         model.cache.append(k[:, :, start:end], v[:, :, start:end])

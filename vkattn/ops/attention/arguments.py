@@ -40,6 +40,7 @@ class Options:
     sinks: Array | None
     alibi_slopes: Array | None
     block_table: Array | None = None
+    key_reference: Tensor | None = None
 
     def arrays(self) -> dict[str, object]:
         names = ("mask", "bias", "q_offset", "kv_lens", "sinks", "alibi_slopes", "block_table")
@@ -76,6 +77,7 @@ class Options:
             table(self.sinks, "sinks", FLOAT32),
             table(self.alibi_slopes, "alibi_slopes", FLOAT32),
             table(self.block_table, "block_table", INT32),
+            self.key_reference,
         )
 
 

@@ -28,6 +28,7 @@ class AttentionCall:
     sinks: Tensor | None = None  # fp32 [H]
     alibi_slopes: Tensor | None = None  # fp32 [H]
     block_table: Tensor | None = None  # int32 [B, pages per item]
+    key_reference: Tensor | None = None  # fp32 [B,Hk,1,D]; k holds the keys less this
     # Of the first query, less what `q_offset` or `kv_lens` add on the device. A large call is cut into parts.
     position: int = 0
 

@@ -18,6 +18,7 @@ def cut(
     kv_piece = (0, 0, pages) if call.block_table else (2, 0, keys)
     bound: list[tuple[Tensor | None, Axes]] = [(tensor, _ROWS) for tensor in (call.q, call.out, call.lse)]
     bound += [(term.narrow(3, 0, keys), _ROWS) for term in (call.mask, call.bias) if term]
+    bound += [(call.key_reference, (ITEMS, HEADS))]
     bound += [(tensor.narrow(*kv_piece), kv_axes) for tensor in (call.k, call.v)]
 
     def call_for(part: Part) -> AttentionCall:
@@ -41,6 +42,7 @@ def cut(
             block_table=cut_along(call.block_table, ITEMS),
             sinks=cut_along(call.sinks, HEADS),
             alibi_slopes=cut_along(call.alibi_slopes, HEADS),
+            key_reference=cut_along(call.key_reference, ITEMS, HEADS),
             position=call.position + part.origin[QUERIES],
         )
 

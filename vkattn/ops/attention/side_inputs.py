@@ -7,13 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn.core.copy import copy
+from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.tensor import Tensor, dense_strides
-from vkattn.dtypes import INT32
+from vkattn.dtypes import FLOAT32, FORMATS, INT32
+from vkattn.integers import ceil_div
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.runtime.device import Device
 
 _IN_SIDE0, _BEHIND_PARAMETERS = 1, 3
 _KEPT_PARAMETER_BLOCKS = 256
+_THREADS = 128
 
 
 class SideInputs(NamedTuple):
@@ -24,7 +27,8 @@ class SideInputs(NamedTuple):
 def side_inputs(call: AttentionCall, piece: KeyPiece, lse: Tensor | None, sinks: Tensor | None) -> SideInputs:
     """For one dispatch. `lse` and `sinks` are the call's, unless the merge of partial results sees to them."""
     q_offsets = call.q_offset if isinstance(call.q_offset, Tensor) else None
-    tables = (call.block_table, call.kv_lens, q_offsets, call.alibi_slopes, sinks)  # by the shader's TABLE_* numbers
+    # In the order of the shader's TABLE_* numbers.
+    tables = (call.block_table, call.kv_lens, q_offsets, call.alibi_slopes, sinks, _score_offsets(call))
     sides = [None if term is None else term.narrow(3, piece.first_key, piece.keys) for term in (call.mask, call.bias)]
     packed: dict[int, Tensor] = {}
     places = 0
@@ -54,6 +58,29 @@ def side_inputs(call: AttentionCall, piece: KeyPiece, lse: Tensor | None, sinks:
         if packed:
             parameters = _joined(parameters, *packed.values())
     return SideInputs({"side0": sides[0], "side1": sides[1], "parameters": parameters}, places)
+
+
+def _score_offsets(call: AttentionCall) -> Tensor | None:
+    """scale × q·reference for each row, where K is stored less a reference key and an option needs the true scores."""
+    q, reference = call.q, call.key_reference
+    if reference is None or (call.softcap is None and call.sinks is None and call.lse is None):
+        return None
+    items, heads, queries, head_dim = q.shape
+    kv_heads = reference.shape[1]
+    rows = queries * heads // kv_heads
+    groups = min(ceil_div(rows, _THREADS), call.device.capabilities.limits.workgroup_count[0])
+    offsets = Tensor.empty(call.device, (items, kv_heads, rows), FLOAT32)
+    constants = {"HEAD_DIM": head_dim, "GROUP": heads // kv_heads, "QUERY_FORMAT": FORMATS[q.dtype]}
+    launch(
+        call.device,
+        specialize("score_offsets", constants | {"local_size_x": _THREADS}),
+        (groups, kv_heads, items),
+        {"query": q, "reference": reference, "offsets": offsets},
+        row_strides("query", q) | row_strides("reference", reference) | {"rows": rows, "scale": call.scale},
+        loops=ceil_div(rows, groups * _THREADS) * head_dim,
+        work=4 * q.size,
+    )
+    return offsets
 
 
 def used_strides(tensor: Tensor | None, axes: int) -> list[int]:

@@ -90,8 +90,9 @@ class KVCache:
                 self._make_room(lengths.needed_for(added, counts))
             on_device = upload(counts.astype(INT32), device, "counts") if isinstance(counts, np.ndarray) else counts
             k, v = resident(k, device, "k"), resident(v, device, "v")
+            stored = (storage.k, storage.v, storage.key_reference, storage.first_keys)
             lengths.follow_append(
-                lambda: prepared.call(device, append, k, v, storage.k, storage.v, lengths.with_flag, on_device),
+                lambda: prepared.call(device, append, k, v, *stored, lengths.with_flag, on_device),
                 added,
                 exact=not isinstance(counts, Tensor),
             )

@@ -31,8 +31,10 @@ def _cache(route: str, dtype: DType, stored: str, device: Device) -> Pairs:
     """Ragged appends, growth and a reordering."""
     queries, kv_shape = 20 if route in ("coopmat", "portable") else 1, (_BATCH, _KV_HEADS, _KEYS, _HEAD_DIM)
     q, k, v = normal(dtype, (_BATCH, _HEADS, queries, _HEAD_DIM), kv_shape, kv_shape)
+    k[..., 5] += 8  # for a q8_0 cache to take out, and to add back to the LSE
     cache = KVCache(_BATCH, _KV_HEADS, _HEAD_DIM, dtype=stored, device=device)
     cache.append(k[:, :, :250], v[:, :, :250])
     cache.append(k[:, :, 250:], v[:, :, 250:], counts=[20, 7])
     cache.reorder([1, 0])
-    return [(cache.attend(q, kernel=route), reference.attention(q, k[::-1], v[::-1], kv_lens=[257, 270], causal=True))]
+    want = reference.attention(q, k[::-1], v[::-1], kv_lens=[257, 270], causal=True, return_lse=True)
+    return list(zip(cache.attend(q, return_lse=True, kernel=route), want, strict=True))

@@ -44,7 +44,14 @@ def attend_cached(
             keys = min(lengths.capacity, round_up(lengths.longest_bound, 1 if uniform else _KEY_STEP))
         if options:
             keys = _fit_terms(options, keys, lengths)
-        stored = (storage.k, storage.v, None if uniform else lengths.on_device, keys, *head_sizes)
+        stored = (
+            storage.k,
+            storage.v,
+            storage.key_reference,
+            None if uniform else lengths.on_device,
+            keys,
+            *head_sizes,
+        )
         call = (q, out, causal, layout, return_lse, kernel)
         if fused:
             result = prepared.call(device, _attend_stored, *stored, *call, **options)
@@ -58,6 +65,7 @@ def attend_cached(
 def _attend_stored(
     k: Tensor,
     v: Tensor,
+    key_reference: Tensor | None,
     lengths: Tensor | None,
     keys: int,
     head_dim: int,
@@ -79,7 +87,7 @@ def _attend_stored(
             f"a multiple of {k.shape[1]} heads of size {head_dim}"
         )
     checked = check_options((batch, heads, queries, keys), head_dim, causal=causal, **options)
-    checked.kv_lens = lengths
+    checked.kv_lens, checked.key_reference = lengths, key_reference
     common_device(None, {"the cache": k, "q": q, "out": out, **checked.arrays()})
     k, v = first_slots(k, keys, head_dim), first_slots(v, keys, value_dim)
     return run_checked(like, q, k, v, value_dim, keys, checked, layout, return_lse, out, kernel, k.device)

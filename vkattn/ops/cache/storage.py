@@ -6,11 +6,13 @@ import numpy as np
 
 from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor, dense_strides
-from vkattn.dtypes import DEVICE_FLOATS, Q8_0, UINT32, DType, HostArray
+from vkattn.dtypes import DEVICE_FLOATS, FLOAT32, Q8_0, UINT32, DType, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integers import ceil_div, round_up
 from vkattn.ops.attention.arguments import MOST_TOKENS
 from vkattn.runtime.device import Device
+
+_REFERENCE_SAMPLES = 16
 
 
 def storage_dtype(dtype: Any) -> DType:
@@ -36,13 +38,21 @@ def first_slots(rows: Tensor, slots: int, head_dim: int) -> Tensor:
 
 
 class CacheStorage:
-    """`k` and `v` are [items, kv_heads, slots, `row_size`]."""
+    """`k` and `v` are [items, kv_heads, slots, `row_size`].
+
+    A q8_0 cache stores its keys less `key_reference`, fp32 [items, kv_heads, 1, head_dim], which is chosen from the
+    exact `first_keys` (shaders/ops/cache/key_reference.comp).
+    """
 
     def __init__(
         self, device: Device, items: int, kv_heads: int, slots: int, head_dim: int, value_dim: int, dtype: DType
     ) -> None:
         self.k, self.v = (
             _allocate(device, items, kv_heads, slots, row_size(size, dtype), dtype) for size in (head_dim, value_dim)
+        )
+        self.key_reference, self.first_keys = (
+            Tensor.empty(device, (items, kv_heads, keys, head_dim), FLOAT32) if dtype == Q8_0 else None
+            for keys in (1, _REFERENCE_SAMPLES)
         )
 
     def grow(self, slots: int, used: int) -> None:
@@ -64,12 +74,13 @@ class CacheStorage:
         overwritten = {target for target, _ in moves} & {source for _, source in moves}
 
         def part(rows: Tensor, item: int, like: int) -> Tensor:
-            return _words(rows).narrow(0, item, 1).narrow(2, 0, int(used[like]))
+            slots = int(used[like]) if rows is self.k or rows is self.v else rows.shape[2]
+            return _words(rows).narrow(0, item, 1).narrow(2, 0, slots)
 
         # Every allocation comes before the first write, so that running out of memory changes nothing.
-        both = (self.k, self.v)
-        saved = [{item: _copy_of(part(rows, item, item)) for item in overwritten} for rows in both]
-        for rows, kept in zip(both, saved, strict=True):
+        arrays = [rows for rows in (self.k, self.v, self.key_reference, self.first_keys) if rows is not None]
+        saved = [{item: _copy_of(part(rows, item, item)) for item in overwritten} for rows in arrays]
+        for rows, kept in zip(arrays, saved, strict=True):
             for target, source in moves:
                 copy(kept.get(source) or part(rows, source, source), part(rows, target, source))
 

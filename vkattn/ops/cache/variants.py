@@ -2,4 +2,7 @@
 
 from vkattn.compiler.variant import Variant
 
-VARIANTS: tuple[Variant, ...] = (Variant("append", "ops/cache/append.comp"),)
+VARIANTS: tuple[Variant, ...] = (
+    Variant("append", "ops/cache/append.comp"),
+    Variant("key_reference", "ops/cache/key_reference.comp"),
+)
