@@ -15,11 +15,12 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from device_features import needs
 from hypothesis import HealthCheck, settings
 
 import vkattn
 from vkattn.core.matrix_order import assume_unknown
-from vkattn.ops.attention.plan.routes import FUSED_ROUTES, attention_kernels
+from vkattn.ops.attention.plan.routes import FUSED_ROUTES
 
 CONFIGURATION = os.environ.get("VKATTN_TEST_CONFIG", "")
 MARKERS = {
@@ -142,19 +143,19 @@ def make_device(validation_messages):
 @pytest.fixture(params=FUSED_ROUTES)
 def fused(request, device):
     """The name of each fused attention kernel that the device has."""
-    if request.param not in attention_kernels(device.capabilities):
-        pytest.skip("no cooperative matrices")
+    if request.param == "coopmat":
+        needs(device, "cooperative_matrix")
     if CONFIGURATION == "kompute" and request.param == "portable":
         pytest.skip("the configuration is about the back end, which `decode` uses in the same way")
     return request.param
 
 
-@pytest.fixture(params=[*FUSED_ROUTES, "coopmat, any order"])
+@pytest.fixture(params=[*FUSED_ROUTES, "coopmat, any layout"])
 def target(request, device, make_device):
-    """(device, kernel) for each fused attention kernel, and for the variant that knows no element order."""
+    """(device, kernel) for each fused attention kernel, and for the variant that knows no fragment layout."""
     kernel = request.param.split(",")[0]
-    if kernel not in attention_kernels(device.capabilities):
-        pytest.skip("no cooperative matrices")
+    if kernel == "coopmat":
+        needs(device, "cooperative_matrix")
     return (device if kernel == request.param else assume_unknown(make_device())), kernel
 
 

@@ -63,5 +63,5 @@ UNKNOWN_LAYOUTS = FragmentLayouts(None, None, None)
 _NVIDIA_BITS = FragmentLayout(lane_bits=(1, 2, 4, 5, 6), element_bits=(0, 3, 7))
 
 
-def order_of(capabilities):
+def layouts_of(capabilities):
     return FragmentLayouts(_NVIDIA_BITS, None, _NVIDIA_BITS) if capabilities.name == "NVIDIA" else UNKNOWN_LAYOUTS

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from attention_cases import FP32, assert_close, kernels_in, normal, qkv
+from device_features import needs
 from quantized import error, random_weight
 
 import vkattn
@@ -139,8 +140,7 @@ def test_a_refused_self_test_is_tried_again_on_the_next_device(untested, make_de
 
 @pytest.mark.parametrize("refused", [("matrix_order",), ("matrix_order", "coopmat", "linear_coopmat")])
 def test_a_refused_probe_of_the_matrices(untested, refuse, refused):
-    if "cooperative_matrix" not in untested.capabilities.features:
-        pytest.skip("no cooperative matrices")
+    needs(untested, "cooperative_matrix")
     arrays, (weight, values), x = qkv(queries=40), random_weight(untested, "Q5_K", 45, 256), normal(19, 256)
     q, k, v, tokens = on(untested, *arrays, x)
     refuse(untested, named(*refused))

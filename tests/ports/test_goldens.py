@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from device_features import needs
 from golden_runners import GOLDENS, Case, Trial, all_runners, golden_files
 
 RUNNERS = all_runners()
@@ -25,8 +26,7 @@ def test_golden(device, path, mode):
     case = Case(path)
     assert case.kernel in RUNNERS, f"no runner knows the kernel {case.kernel!r}"
     runner = RUNNERS[case.kernel]
-    if missing := set(runner.features(mode)) - device.capabilities.features:
-        pytest.skip(f"the device lacks {', '.join(sorted(missing))}")
+    needs(device, *runner.features(mode))
     trial = Trial(device, case, mode)
     with np.errstate(over="ignore"):  # fp32's lowest value becomes -inf as fp16
         results = runner.run(trial)

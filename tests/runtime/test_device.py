@@ -146,7 +146,7 @@ def test_validation_catches_a_missing_barrier_between_shaders(vulkan_only, make_
 def test_pipeline_statistics(vulkan_only, make_device, monkeypatch):
     monkeypatch.setenv("VKATTN_PIPELINE_STATISTICS", "1")
     device = make_device()
-    if "pipelineExecutableInfo" not in device.dispatcher.context.feature_bits:
+    if "VK_KHR_pipeline_executable_properties" not in device.dispatcher.context.physical.extensions:
         pytest.skip("the driver lacks VK_KHR_pipeline_executable_properties")
     with device.capture() as graph:
         fill(vkattn.Tensor.empty(device, (64,), np.dtype(np.float32)), 1)

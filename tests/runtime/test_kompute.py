@@ -10,6 +10,7 @@ import types
 
 import numpy as np
 import pytest
+from device_features import needs
 from workloads import WORKLOADS, assert_all
 
 import vkattn
@@ -118,8 +119,7 @@ def test_images_run_or_name_the_other_back_end(kompute):
 @pytest.mark.parametrize("texels", [TexelFormat(FLOAT32, 4), TexelFormat(np.dtype(np.uint16), 1)], ids=["rgba", "r16"])
 def test_images_of_any_width_come_back(kompute, width, texels):
     device = kompute()
-    if "storage_images" not in device.capabilities.features:
-        pytest.skip("this kp has no images")
+    needs(device, "storage_images")
     data = np.arange(6 * width * texels.channels).astype(texels.dtype).reshape(2, 3, width, -1)
     image = device.create_image((width, 3, 2), texels)
     device.write_image(image, data)

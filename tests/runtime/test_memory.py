@@ -1,5 +1,7 @@
 """Buffers, their reuse, and transfers."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -123,9 +125,8 @@ def test_dropped_buffers_are_reused_and_the_pool_is_bounded(vulkan_only, make_de
 
 
 @pytest.mark.once
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_host_memory_takes_the_least_of_machine_and_container(monkeypatch, tmp_path):
-    if host_memory.available() is None:
-        pytest.skip("the host does not tell how much memory it has left")
     (tmp_path / "limit").write_text(f"{500 << 20}\n")
     (tmp_path / "usage").write_text(f"{400 << 20}\n")
     (tmp_path / "memory.stat").write_text(f"anon 5\ninactive_file {100 << 20}\n")

@@ -22,6 +22,7 @@ from attention_cases import (
     run,
     software_tries_only,
 )
+from device_features import needs
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -128,8 +129,7 @@ def test_auto_picks_the_kernel(device, queries, dtype):
 
 @pytest.mark.once
 def test_masks_groups_and_ragged_lengths_stay_on_the_matrix_units(device):
-    if not has_matrices_for(device.capabilities, FP16, FP16):
-        pytest.skip("no cooperative matrices")
+    needs(device, "cooperative_matrix")
     options = {"kv_lens": [70, 45], "q_offset": [40, -3], "return_lse": True, **every_option(2, 6, 19, 70)}
     with device.profile() as profile:
         vkattn.attention(*qkv(2, 6, 2, 19, 70, 8, 5), **options)

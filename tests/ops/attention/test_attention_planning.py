@@ -9,7 +9,7 @@ from attention_cases import BF16, FP16, FP32
 from cache_cases import DTYPES
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from made_up_devices import DEVICES, order_of
+from made_up_devices import DEVICES, layouts_of
 
 import vkattn
 from vkattn.core import matrix_order, self_test
@@ -79,7 +79,7 @@ def pretend(monkeypatch, make_device):
         monkeypatch.setattr(runtime, "list_capabilities", lambda: [capabilities])
         monkeypatch.setattr(runtime, "_open", lambda *_: Inspector(capabilities))
         monkeypatch.setattr(self_test, "passes", lambda *_: True)
-        monkeypatch.setattr(matrix_order, "probe", lambda *_: order_of(capabilities))
+        monkeypatch.setattr(matrix_order, "probe", lambda *_: layouts_of(capabilities))
         return make_device(0)
 
     return open_device
@@ -165,7 +165,7 @@ def test_common_heads_run_on_the_matrix_units(pretend, dim):
     rows=st.sampled_from([32, 128]),
     data=st.data(),
 )
-def test_tiles_suit_any_matrix_shape_and_order(sizes, subgroup, shared_bytes, dims, rows, data):
+def test_tiles_suit_any_matrix_shape_and_fragment_layout(sizes, subgroup, shared_bytes, dims, rows, data):
     capabilities = dataclasses.replace(
         DEVICES[0],
         subgroup_size=subgroup,

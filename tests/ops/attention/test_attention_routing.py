@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from attention_cases import FP16, assert_close, kernels_in, qkv, refused
+from device_features import has, needs
 
 import vkattn
 from vkattn import reference
@@ -13,7 +14,6 @@ from vkattn.core import copy, tuning
 from vkattn.ops.attention import fused as fused_ops
 from vkattn.ops.attention import routing
 from vkattn.ops.attention.plan import portable
-from vkattn.ops.attention.plan.routes import has_matrices_for
 
 pytestmark = [pytest.mark.once, pytest.mark.kompute]
 
@@ -48,9 +48,9 @@ def kernel_of(device, queries):
 
 @pytest.mark.parametrize(("family", "queries"), [("decode", 4), ("coopmat", 40)])
 def test_a_wrong_result_turns_the_family_off_with_one_warning(device, make_device, monkeypatch, family, queries):
-    matrices = has_matrices_for(device.capabilities, FP16, FP16)
-    if family == "coopmat" and not matrices:
-        pytest.skip("no cooperative matrices")
+    matrices = has(device, "cooperative_matrix")
+    if family == "coopmat":
+        needs(device, "cooperative_matrix")
     calls, following = spoil(monkeypatch, family), {"coopmat" if family == "decode" and matrices else "portable"}
     for opened in (make_device(), make_device()):
         with warnings.catch_warnings(record=True) as caught:

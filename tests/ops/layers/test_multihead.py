@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from device_features import needs
 
 import vkattn
 from vkattn import reference
@@ -45,8 +46,8 @@ def assert_close(got, want, bound=1e-5):
     [(4, 7, "", ""), (4, 8, "_pack1to4", "_pack4to1"), (3, 7, "_pack4to1", "_pack1to4"), (3, 8, "_pack4", "_pack4")],
 )
 def test_siblings_are_chosen_as_in_ncnn(device, kernel, heads, queries, qk, qkv):
-    if kernel == "cross_image" and "storage_images" not in device.capabilities.features:
-        pytest.skip("the device has no images")
+    if kernel == "cross_image":
+        needs(device, "storage_images")
     weights, mask = layer(kdim=5, vdim=37, outputs=35), noise(heads, queries, 19)
     arrays = noise(2, queries, 24), noise(2, 19, 5), noise(2, 19, 37)
     with device.profile() as profile:

@@ -5,19 +5,19 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from device_features import has, needs
 from quantized import FORMATS, dequantize, error, normal, q5_k_ones, random_blocks, random_weight
 
 import vkattn
 from vkattn import QuantizedWeight, linear
-from vkattn.ops.linear.routing import hardware_of
 
 ROUTES = {"matvec": 1, "tiled": 19, "coopmat": 19}  # and a count of tokens for each
 
 
 @pytest.fixture(params=ROUTES)
 def kernel(request, device):
-    if request.param == "coopmat" and hardware_of(device).shape is None:
-        pytest.skip("needs cooperative matrices")
+    if request.param == "coopmat":
+        needs(device, "cooperative_matrix")
     return request.param
 
 
@@ -112,7 +112,7 @@ def test_auto_picks_by_tokens_and_device(device, make_device):
     weight, _ = random_weight(device, "Q5_K", 45, 256)
     assert "matvec" in kernels_of(device, lambda: linear(normal(256), weight))
     many = kernels_of(device, lambda: linear(normal(64, 256), weight))
-    assert ("linear_coopmat" if hardware_of(device).shape else "linear_tiled") in many
+    assert ("linear_coopmat" if has(device, "cooperative_matrix") else "linear_tiled") in many
 
     plain = make_device(without=device.capabilities.features)
     weight, values = random_weight(plain, "Q5_K", 45, 256)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from device_features import needs
 from quantized import FORMATS, error, normal, random_weight
 
 import vkattn
@@ -24,9 +25,9 @@ def plan_error(plan, x, weight, values):
 
 @pytest.mark.once
 @pytest.mark.parametrize(("family", "format"), [(Family.COOPMAT_DIRECT, "Q5_1"), (Family.COOPMAT_MATVEC, "Q5_1")])
-def test_in_the_fragment_layout_of_this_driver(device, family, format):
+def test_in_the_fragment_layout_of_this_driver(configuration, device, family, format):
     hardware = hardware_of(device)
-    if hardware.layout is None:
+    if hardware.layout is None and configuration != "current":  # whose driver is known to have one
         pytest.skip("needs cooperative matrices with a known fragment layout")
     weight, values = random_weight(device, format, 45, 608)
     x = normal(11, 608) * np.float32(1e5)
@@ -58,8 +59,7 @@ def test_every_candidate_for_tuning(device, tokens):
 
 def test_an_unknown_fragment_layout_goes_through_shared_memory(make_device):
     device = matrix_order.assume_unknown(make_device())
-    if hardware_of(device).shape is None:
-        pytest.skip("needs cooperative matrices")
+    needs(device, "cooperative_matrix")
     weight, values = random_weight(device, "Q5_K", 44, 512)
     x = normal(19, 512)
     with device.profile() as profile:

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from device_features import has
 from quantized import error, normal, q5_k_ones, random_weight
 
 import vkattn
@@ -11,7 +12,7 @@ from vkattn import QuantizedWeight, linear
 from vkattn.core import tuning
 from vkattn.ops.linear import known_values as linear_self_test
 from vkattn.ops.linear.plan.plans import LinearProblem, tuning_key
-from vkattn.ops.linear.routing import candidates, hardware_of
+from vkattn.ops.linear.routing import candidates
 
 
 def launches(device, call):
@@ -102,7 +103,7 @@ def test_a_row_that_no_binding_reaches(make_device):
 def test_a_wrong_self_test_turns_fast_families_off(make_device, monkeypatch, tmp_path, tokens, fallback):
     monkeypatch.setenv("VKATTN_CACHE_DIR", str(tmp_path))
     device, x = make_device(), normal(tokens, 256)
-    if not (hardware_of(device).shape or (tokens == 1 and "subgroup_arithmetic" in device.capabilities.features)):
+    if not (has(device, "cooperative_matrix") or (tokens == 1 and has(device, "subgroup_arithmetic"))):
         pytest.skip("has no fast family")
     run_plan, tested = linear_self_test.run_plan, []
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from device_features import has
 from golden_runners import GOLDENS, Case
 
 import vkattn
@@ -11,7 +12,7 @@ OPERANDS = ("q", "qh", "s", "d", "dm", "activations_t")
 
 
 def paths(device):
-    return ("buffer", "image") if "texel_buffers" in device.capabilities.features else ("buffer",)
+    return ("buffer", "image") if has(device, "texel_buffers") else ("buffer",)
 
 
 def gemm_case(name):

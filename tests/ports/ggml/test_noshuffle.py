@@ -5,6 +5,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from device_features import has, needs
 
 import vkattn
 from vkattn.dtypes import BFLOAT16
@@ -17,8 +18,8 @@ BLOCK_OF_ONES = np.array([0, 0x3C, 0, 0] + [1] * 4 + [0] * 4 + [1] * 4 + [0] * 3
 
 @pytest.fixture(params=["noshuffle", "noshuffle_image"])
 def kernel(request, device):
-    if request.param == "noshuffle_image" and "texel_buffers" not in device.capabilities.features:
-        pytest.skip("no texel buffers")
+    if request.param == "noshuffle_image":
+        needs(device, "texel_buffers")
     return request.param
 
 
@@ -131,5 +132,5 @@ def test_a_row_deeper_than_the_loop_limit(device, kernel):
 def test_a_matrix_past_the_buffer_range(make_device):
     device = make_device(limits={"buffer_range": 128 << 20})
     weight = ones(48_000, 4096, device)
-    for kernel in ("noshuffle", "noshuffle_image")[: 1 + ("texel_buffers" in device.capabilities.features)]:
+    for kernel in ("noshuffle", "noshuffle_image")[: 1 + has(device, "texel_buffers")]:
         assert (vkattn.linear(np.ones(4096, np.float32), weight, kernel=kernel) == 4096).all()

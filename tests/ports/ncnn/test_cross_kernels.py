@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from device_features import needs
 from golden_runners import Mode
 from golden_runners.ncnn import PACKS, PRECISIONS, features, stored
 
@@ -18,8 +19,7 @@ SIZE_NAMES = ("M", "N", "K", "B", "attn_mask_dims")
 
 
 def need(device, precision="fp32", path="buffer"):
-    if missing := set(features(Mode(precision, path, False))) - device.capabilities.features:
-        pytest.skip(f"the device lacks {', '.join(sorted(missing))}")
+    needs(device, *features(Mode(precision, path, False)))
 
 
 def halves(*shapes):

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from device_features import needs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,8 +19,8 @@ LOWEST = np.finfo(np.float32).min
 
 @pytest.fixture(params=["cross", "cross_image"])
 def kernel(request, device):
-    if request.param == "cross_image" and "storage_images" not in device.capabilities.features:
-        pytest.skip("the device has no images")
+    if request.param == "cross_image":
+        needs(device, "storage_images")
     return request.param
 
 
@@ -155,8 +156,7 @@ def test_a_graph_holds_the_scores_of_one_piece(make_device, kernel):
 
 def test_storage_images_alone_serve(make_device):
     device = make_device(without=["sampled_images"])
-    if "storage_images" not in device.capabilities.features:
-        pytest.skip("the device has no images")
+    needs(device, "storage_images")
     check(inputs(), "cross_image", device, mask=noise(2, 4, 7, 13))
 
 
@@ -179,8 +179,7 @@ def test_refusals_come_before_any_dispatch(make_device, kernel, limits, options,
 
 
 def test_more_keys_than_an_image_is_wide_are_refused(device):
-    if "storage_images" not in device.capabilities.features:
-        pytest.skip("the device has no images")
+    needs(device, "storage_images")
     keys = max(device.capabilities.limits.image_size_2d, device.capabilities.limits.image_size_3d) + 1
     with pytest.raises(vkattn.UnsupportedError, match=f"{keys:,} texels along an image's axis"):
         vkattn.attention(*inputs(keys=keys), kernel="cross_image")
