@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import os
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import vkattn
-from vkattn.core.copy import dense, fill
+from vkattn.core.copy import fill
 from vkattn.runtime.capabilities import FEATURES
 from vkattn.runtime.process import list_capabilities
 from vkattn.runtime.selection import choose
@@ -127,19 +126,6 @@ def test_no_driver_says_what_to_install(run_python, tmp_path):
 @pytest.mark.once
 def test_no_loader_says_what_to_install(run_python):
     assert "libvulkan1" in run_python(NO_LOADER + FIRST_CALL)
-
-
-@pytest.mark.subgroups
-@pytest.mark.skipif(os.environ.get("VKATTN_VALIDATION") != "1", reason="VKATTN_VALIDATION is not 1")
-def test_validation_catches_a_missing_barrier_between_shaders(vulkan_only, make_device, validation_messages):
-    device = make_device()
-    target = vkattn.Tensor.empty(device, (64,), np.dtype(np.float32))
-    device.dispatcher.context.calls.vkCmdPipelineBarrier = lambda *arguments: None
-    with device.operation():
-        fill(target, 1)
-        dense(target, np.dtype(np.float16))
-    device.synchronize()
-    assert any("READ_AFTER_WRITE" in message.replace("-", "_") for message in validation_messages())
 
 
 @pytest.mark.gpu

@@ -79,6 +79,7 @@ def captured(device: Device, call: Call, calls: int) -> Run:
     with device.capture() as graph:
         for index in range(calls):
             call(index)
+            graph.barrier()  # or else calls that share no output would overlap, and seem faster than one is
     run = repeated(graph.replay, device.synchronize)
     run(1)
     return run

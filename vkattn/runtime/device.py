@@ -19,7 +19,16 @@ from vkattn.dtypes import DType, HostArray
 from vkattn.errors import DeviceLostError, InvalidArgumentError, OutOfMemoryError, UnsupportedError, VkattnError
 from vkattn.runtime import host_memory, selection
 from vkattn.runtime.capabilities import Capabilities
-from vkattn.runtime.dispatcher import Buffer, Dispatch, Dispatcher, Image, Recording, Statistics, TexelFormat
+from vkattn.runtime.dispatcher import (
+    Buffer,
+    BufferRange,
+    Dispatch,
+    Dispatcher,
+    Image,
+    Recording,
+    Statistics,
+    TexelFormat,
+)
 from vkattn.runtime.graph import Graph, pass_guards_on
 from vkattn.runtime.process import list_capabilities, this_process
 from vkattn.runtime.profile import Profile
@@ -82,6 +91,7 @@ class Device:
         self._depth = 0
         self._fault: tuple[type[VkattnError], str] | None = None
         self._observers = _Observers()
+        self._captures: list[Graph] = []  # those under way, on any thread
         self._memos: dict[Hashable, Any] = {}
         self._bytes_uploaded = 0
         self._has_guards = False
@@ -121,7 +131,7 @@ class Device:
 
     @_serialized
     def statistics(self) -> Statistics:
-        """Counts of handles, memory, pipelines, submissions and uploads."""
+        """Counts of handles, memory, pipelines, submissions, uploads and barriers."""
         return dataclasses.replace(self.dispatcher.statistics(), bytes_uploaded=self._bytes_uploaded)
 
     @contextmanager
@@ -132,14 +142,19 @@ class Device:
                 raise InvalidArgumentError("capture() is inside another capture(); end that one first")
         graph = Graph(self._replay)
         try:
+            with self._lock:
+                self._captures.append(graph)
             with self._observed_by(graph, self._observers.profiles):
                 yield graph
             with self.operation():
                 self._has_guards |= bool(graph._guards)
-                graph._finish(self.dispatcher.record(graph._dispatches))
+                graph._finish(self.dispatcher)
         except BaseException:
             graph._abandon()
             raise
+        finally:
+            with self._lock:
+                self._captures = [other for other in self._captures if other is not graph]
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:
@@ -234,7 +249,10 @@ class Device:
                 f"an array of {nbytes:,} bytes is needed, and {self.name} holds at most "
                 f"{min(limits.allocation_bytes, limits.memory_bytes):,} in one; use smaller inputs"
             )
-        return self.dispatcher.allocate(nbytes)
+        buffer = self.dispatcher.allocate(nbytes)
+        if self._captures and (graph := self._observers.graph) is not None:
+            graph._temporaries.adopt(buffer)
+        return buffer
 
     @_serialized
     def upload(self, buffer: Buffer, offset: int, array: HostArray, dtype: DType) -> None:
@@ -242,6 +260,8 @@ class Device:
         nbytes = array.size * dtype.itemsize
         _check_range(buffer, offset, nbytes)
         if nbytes:
+            for graph in self._captures:
+                graph._temporaries.keep(buffer)
             self.dispatcher.write(buffer, offset, array, dtype)
             self._bytes_uploaded += nbytes
 
@@ -285,9 +305,11 @@ class Device:
     def dispatch(self, dispatch: Dispatch) -> None:
         """Run or capture it. After a `PipelineError` nothing has changed, and the capture may go on."""
         observers = self._observers
+        if self._captures:
+            self._keep_for_other_captures(dispatch)
         if observers.graph is not None:
             self.dispatcher.compile(dispatch)
-            observers.graph._dispatches.append(dispatch)
+            observers.graph._add(dispatch)
         else:
             if self._has_guards:
                 pass_guards_on(dispatch)
@@ -297,6 +319,14 @@ class Device:
                 self.dispatcher.dispatch(dispatch)
         if observers.listener is not None:
             observers.listener(dispatch)
+
+    def _keep_for_other_captures(self, dispatch: Dispatch) -> None:
+        """Unobserved work, or another thread's, may put into a tensor what the capture that made it then reads."""
+        for graph in self._captures:
+            if graph is not self._observers.graph:
+                for resource in dispatch.resources:
+                    if isinstance(resource, BufferRange):
+                        graph._temporaries.keep(resource.buffer)
 
     def _time(self, dispatch: Dispatch) -> None:
         seconds = self.dispatcher.time(dispatch)

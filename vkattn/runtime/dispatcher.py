@@ -1,11 +1,11 @@
 """The interface that each back end implements.
 
-Work runs in the order given, and each dispatch sees all that came before it. A resource is freed by dropping the
-last reference to it; the back end keeps what work in flight still uses.
+Work has the effect of running in the order given, though dispatches that do not depend on each other may overlap. A
+resource is freed by dropping the last reference to it; the back end keeps what work in flight still uses.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
@@ -65,6 +65,12 @@ class Dispatch(NamedTuple):
     groups: tuple[int, int, int]
     work: int  # estimated arithmetic operations, counted against `Limits.submission_work`
 
+    def accesses(self) -> Iterator[tuple[Resource, bool]]:
+        """Each resource that is bound, and whether the shader may write it."""
+        for binding, resource in zip(self.kernel.module.bindings, self.resources, strict=True):
+            if resource is not None:
+                yield resource, binding.written
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -78,6 +84,7 @@ class Statistics:
     pipelines_compiled: int = 0
     submissions: int = 0
     bytes_uploaded: int = 0
+    barriers: int = 0  # before dispatches, those of each replay included
 
 
 class Recording(ABC):
@@ -129,7 +136,8 @@ class Dispatcher(ABC):
         """As `dispatch`; the result waits for it and gives its seconds on the device."""
 
     @abstractmethod
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording: ...
+    def record(self, stages: Sequence[Sequence[Dispatch]]) -> Recording:
+        """The dispatches of a stage do not depend on each other. Each stage starts once all earlier work has ended."""
 
     @abstractmethod
     def flush(self) -> None:

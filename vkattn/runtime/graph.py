@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from vkattn.errors import InvalidArgumentError
-from vkattn.runtime.dispatcher import Buffer, BufferRange, Dispatch, Recording
+from vkattn.runtime.dispatcher import Buffer, BufferRange, Dispatch, Dispatcher, Recording
+from vkattn.runtime.schedule import assign_stages
+from vkattn.runtime.temporaries import Temporaries, pack, with_memory
 
 Hook = Callable[[], None]
 
@@ -27,11 +29,13 @@ def _guard(buffer: Buffer, guards: tuple[Hook, ...]) -> None:
 
 
 class Graph:
-    """What `with device.capture()` recorded. It keeps every tensor that it uses alive. Only `replay` is public."""
+    """What `with device.capture()` recorded. It keeps all the memory that it uses. Only `replay` is public."""
 
     def __init__(self, run: Callable[["Graph", Recording], None]) -> None:
         self._run = run
-        self._dispatches: list[Dispatch] = []
+        self._dispatches: list[Dispatch] = []  # in the order of their capture
+        self._barriers: set[int] = set()
+        self._temporaries = Temporaries()
         self._callbacks: list[Hook] = []
         self._failure_callbacks: list[Hook] = []
         self._guards: list[Hook] = []
@@ -43,6 +47,10 @@ class Graph:
         if self._recording is None:
             raise InvalidArgumentError(f"this graph {self._refusal}")
         self._run(self, self._recording)
+
+    def barrier(self) -> None:
+        """Make what is captured from now on wait for all before it, whether it depends on that or not."""
+        self._barriers.add(len(self._dispatches))
 
     def before_replay(self, callback: Hook) -> None:
         """Call `callback`, under the device's lock, before each replay. It may raise to refuse the replay."""
@@ -56,17 +64,29 @@ class Graph:
         """Call `check` after each read of what this graph writes, or of anything computed from that."""
         self._guards.append(check)
 
+    def _add(self, dispatch: Dispatch) -> None:
+        self._dispatches.append(self._temporaries.stand_in(dispatch, len(self._dispatches)))
+
     def _extend(self, other: "Graph") -> None:
-        self._dispatches += other._dispatches
+        self._barriers.update(len(self._dispatches) + index for index in other._barriers)
+        for dispatch in other._dispatches:
+            self._add(dispatch)
         self._callbacks += other._callbacks
         self._failure_callbacks += other._failure_callbacks
         self._guards += other._guards
 
-    def _finish(self, recording: Recording) -> None:
-        for dispatch in self._dispatches:
+    def _finish(self, dispatcher: Dispatcher) -> None:
+        dead = self._temporaries.dead()
+        numbers = assign_stages(self._dispatches, self._barriers, dead)
+        pack(dead, dispatcher.allocate)
+        self._dispatches, self._temporaries = list(map(with_memory, self._dispatches)), Temporaries()
+        stages: list[list[Dispatch]] = [[] for _ in range(max(numbers, default=-1) + 1)]
+        for number, dispatch in zip(numbers, self._dispatches, strict=True):
+            stages[number].append(dispatch)
             pass_guards_on(dispatch, self._guards)
-        self._recording = recording
+        self._recording = dispatcher.record(stages)
 
     def _abandon(self) -> None:
         self._dispatches, self._callbacks, self._failure_callbacks, self._guards = [], [], [], []
+        self._temporaries, self._recording = Temporaries(), None
         self._refusal = "is incomplete, as its capture raised an error; capture it again"

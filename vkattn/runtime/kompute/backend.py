@@ -137,8 +137,8 @@ class KomputeDispatcher(Dispatcher):
         seconds = time.perf_counter() - start
         return lambda: seconds
 
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
-        recording = KomputeRecording(self, dispatches)
+    def record(self, stages: Sequence[Sequence[Dispatch]]) -> Recording:
+        recording = KomputeRecording(self, [dispatch for stage in stages for dispatch in stage])
         self._recordings.add(recording)
         self._trim()
         return recording

@@ -1,4 +1,8 @@
-"""The dispatcher interface, on Vulkan itself."""
+"""The dispatcher interface, on Vulkan itself.
+
+Dispatches are numbered, and each piece of memory knows the last that touched it. A barrier goes before a dispatch only
+if it conflicts with one since the last barrier, in whichever submission.
+"""
 
 import contextlib
 import functools
@@ -38,17 +42,20 @@ from vkattn.runtime.vulkan.timers import TimerPool
 
 _UNUSED_TEXELS = TexelFormat(FLOAT32, 4)
 _VIEWS_PER_BUFFER = 16
+# Each dispatch between two barriers has a range of its own for the outputs that it leaves unused. The shader does not
+# write them, but the validation layer cannot know that.
+_MOST_OVERLAPPING = 256
+_UNKNOWN = -_MOST_OVERLAPPING  # as the number of the last barrier, this makes the next dispatch take one
 _pack = DESCRIPTOR.pack
 
 
 class VulkanRecording(Recording):
-    def __init__(self, queue: Queue, command_buffers: list[CommandBuffer], used: list[object]) -> None:
-        self._queue = queue
-        self._command_buffers = command_buffers
+    def __init__(self, replay: Callable[[], None], used: list[object]) -> None:
+        self._replay = replay
         self._used = used
 
     def submit(self) -> None:
-        self._queue.replay(self._command_buffers)
+        self._replay()
 
 
 class VulkanDispatcher(Dispatcher):
@@ -64,16 +71,21 @@ class VulkanDispatcher(Dispatcher):
         self._staging = Staging(self._memory, self._queue)
         self._pipelines = Pipelines(self.context)
         self._timers: TimerPool | None = None
-        self._placeholders: dict[BindingKind, Resource] = {}
+        self._placeholders: dict[tuple[BindingKind, bool], Resource] = {}
+        self._number = 0  # of the last dispatch
+        self._after_barrier = 1  # the number of the first dispatch after the last barrier
+        self._barriers = 0
 
     def allocate(self, nbytes: int) -> Buffer:
         return self._memory.allocate(nbytes)
 
     def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
         self._staging.write(cast(VulkanBuffer, buffer), offset, data, dtype)
+        self._after_barrier = self._number + 1
 
     def read(self, buffer: Buffer, offset: int, out: HostArray) -> None:
         self._staging.read(cast(VulkanBuffer, buffer), offset, out)
+        self._after_barrier = self._number + 1
         self._memory.trim()
 
     def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image:
@@ -99,27 +111,38 @@ class VulkanDispatcher(Dispatcher):
 
     def dispatch(self, dispatch: Dispatch) -> None:
         views: list[object] = []
-        self._queue.add((CommandBuffer.dispatch, self._arguments(dispatch, views)), dispatch.work)
+        arguments = self._arguments(dispatch, views)
+        self._queue.add((CommandBuffer.dispatch, arguments), dispatch.work)
+        if arguments[0]:  # only now that it is queued, as an interrupt may come at any point
+            self._after_barrier = self._number
+            self._barriers += 1
 
     def time(self, dispatch: Dispatch) -> Callable[[], float]:
+        """It overlaps with no other."""
         if self._timers is None or self._timers.is_full:
             self._timers = TimerPool(self.context, self._queue)
         views: list[object] = []
-        return self._timers.time(self._arguments(dispatch, views), dispatch.work)
+        self._after_barrier = _UNKNOWN
+        seconds = self._timers.time(self._arguments(dispatch, views), dispatch.work)
+        self._barriers += 1
+        return seconds
 
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+    def record(self, stages: Sequence[Sequence[Dispatch]]) -> Recording:
         self._queue.collect()
-        used: list[object] = [*dispatches]
+        used: list[object] = [*stages]
         batches: list[list[Command]] = []
-        work = 0
-        for dispatch in dispatches:
-            work += dispatch.work
-            if not batches or work > self.capabilities.limits.submission_work:
-                batches.append([])
-                work = dispatch.work
-            batches[-1].append((CommandBuffer.dispatch, self._arguments(dispatch, used)))
+        work = barriers = 0
+        for stage in stages:
+            for position, dispatch in enumerate(stage):
+                work += dispatch.work
+                if not batches or work > self.capabilities.limits.submission_work:
+                    batches.append([])
+                    work = dispatch.work
+                barrier = position % _MOST_OVERLAPPING == 0 or self._writes_placeholder(dispatch)
+                barriers += barrier
+                batches[-1].append((CommandBuffer.dispatch, (barrier, *self._arguments(dispatch, used)[1:])))
         command_buffers = [CommandBuffer(self.context, replayed=True).encode(batch) for batch in batches]
-        return VulkanRecording(self._queue, command_buffers, [used, batches])
+        return VulkanRecording(functools.partial(self._replay, command_buffers, barriers), [used, batches])
 
     def flush(self) -> None:
         self._queue.flush()
@@ -142,6 +165,7 @@ class VulkanDispatcher(Dispatcher):
             peak_bytes=memory.peak_bytes,
             pipelines_compiled=self._pipelines.compiled,
             submissions=self._queue.submitted,
+            barriers=self._barriers,
         )
 
     def close(self) -> None:
@@ -161,29 +185,49 @@ class VulkanDispatcher(Dispatcher):
     def _copy_image(self, image: VulkanImage, buffer: VulkanBuffer, *, to_image: bool) -> None:
         self._queue.add((CommandBuffer.copy_image, (image.raw, buffer.raw, image.stored_extent, to_image)))
 
+    def _replay(self, command_buffers: list[CommandBuffer], barriers: int) -> None:
+        self._after_barrier = _UNKNOWN
+        self._barriers += barriers
+        self._queue.replay(command_buffers)
+
     def _arguments(self, dispatch: Dispatch, views: list[object]) -> tuple[Any, ...]:
         """Those of `CommandBuffer.dispatch`. The caller holds `views` until the command is queued."""
         kernel, resources, push, groups, _ = dispatch
-        descriptors = b""
+        pipeline = self._pipelines.get(kernel)
+        writes, since = pipeline.written, self._after_barrier
+        self._number = number = self._number + 1
+        descriptors, barrier = b"", False
         resource: Any
+        buffer: Any
         for position, resource in enumerate(resources):
             if resource is None:
                 kind = kernel.module.bindings[position].kind
                 if kind == "buffer":  # the common case, on the hot path
-                    descriptors += self._unused_buffer
+                    if writes[position]:
+                        descriptors += self._unused_outputs[number % _MOST_OVERLAPPING]
+                    else:
+                        descriptors += self._unused_input
                     continue
-                resource = self._placeholder(kind)
-            if type(resource) is not BufferRange:
-                descriptors += _pack(self._sampler, resource.view_address, vk.VK_IMAGE_LAYOUT_GENERAL)
-                continue
-            buffer: Any
-            buffer, offset, nbytes, texels = resource
-            if texels is None:
-                descriptors += _pack(buffer.address, offset, nbytes)
+                resource = self._placeholder(kind, writes[position])
+            if type(resource) is BufferRange:
+                buffer, offset, nbytes, texels = resource
+                last = buffer.last
+                if texels is None:
+                    descriptors += _pack(buffer.address, offset, nbytes)
+                else:
+                    views.append(view := self._texel_view(buffer, offset, nbytes, texels))
+                    descriptors += _pack(view.address, 0, 0)
             else:
-                views.append(view := self._texel_view(buffer, offset, nbytes, texels))
-                descriptors += _pack(view.address, 0, 0)
-        return self._pipelines.get(kernel), descriptors, push, groups
+                last = resource.last
+                descriptors += _pack(self._sampler, resource.view_address, vk.VK_IMAGE_LAYOUT_GENERAL)
+            if writes[position]:
+                if last.bound >= since:
+                    barrier = True
+                last.written = number
+            elif last.written >= since:
+                barrier = True
+            last.bound = number
+        return barrier or number - self._after_barrier >= _MOST_OVERLAPPING, pipeline, descriptors, push, groups
 
     def _texel_view(self, buffer: VulkanBuffer, offset: int, nbytes: int, texels: TexelFormat) -> TexelView:
         views: OrderedDict[object, TexelView] = vars(buffer).setdefault("views", OrderedDict())
@@ -194,20 +238,33 @@ class VulkanDispatcher(Dispatcher):
             views[key] = TexelView(self.context, buffer.raw, offset, nbytes, texels)
         return views[key]
 
-    def _placeholder(self, kind: BindingKind) -> Resource:
+    def _placeholder(self, kind: BindingKind, written: bool, nbytes: int = 256) -> Resource:
         """Vulkan wants something bound even where the shader does not look."""
-        if kind not in self._placeholders:
+        if (kind, written) not in self._placeholders:
+            self._after_barrier = _UNKNOWN  # its memory may have been another's until now
             if kind.endswith("image"):
-                self._placeholders[kind] = self.create_image((1, 1, 1), _UNUSED_TEXELS)
+                self._placeholders[kind, written] = self.create_image((1, 1, 1), _UNUSED_TEXELS)
             else:
                 texels = None if kind == "buffer" else _UNUSED_TEXELS
-                self._placeholders[kind] = BufferRange(self.allocate(256), 0, 256, texels)
-        return self._placeholders[kind]
+                self._placeholders[kind, written] = BufferRange(self.allocate(nbytes), 0, nbytes, texels)
+        return self._placeholders[kind, written]
+
+    @staticmethod
+    def _writes_placeholder(dispatch: Dispatch) -> bool:
+        """Whether it leaves an output of texels unused. Those are rare, so all share one placeholder."""
+        bound = zip(dispatch.kernel.module.bindings, dispatch.resources, strict=True)
+        return any(resource is None and binding.written and binding.kind != "buffer" for binding, resource in bound)
 
     @functools.cached_property
-    def _unused_buffer(self) -> bytes:
-        buffer, offset, nbytes, _ = cast(BufferRange, self._placeholder("buffer"))
+    def _unused_input(self) -> bytes:
+        buffer, offset, nbytes, _ = cast(BufferRange, self._placeholder("buffer", False))
         return _pack(cast(VulkanBuffer, buffer).address, offset, nbytes)
+
+    @functools.cached_property
+    def _unused_outputs(self) -> list[bytes]:
+        step = max(self.capabilities.limits.buffer_alignment, 16)
+        buffer, _, nbytes, _ = cast(BufferRange, self._placeholder("buffer", True, step * _MOST_OVERLAPPING))
+        return [_pack(cast(VulkanBuffer, buffer).address, offset, step) for offset in range(0, nbytes, step)]
 
     @functools.cached_property
     def _sampler(self) -> int:

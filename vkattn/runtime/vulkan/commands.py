@@ -1,4 +1,4 @@
-"""Command buffers, and the commands that go into them. Each command is ordered after all that came before it."""
+"""Command buffers and their commands. A transfer is ordered with all others; a dispatch, if asked."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,8 +27,9 @@ def _barrier(source_access: int, target_access: int) -> CData:
 
 
 # A transfer has a barrier on each side, so that the one between dispatches need not name transfers.
+# The first of them also orders all earlier dispatches with all later ones.
 _BEFORE_DISPATCH = _barrier(vk.VK_ACCESS_SHADER_WRITE_BIT, _SHADER_ACCESS)
-_BEFORE_TRANSFER = _barrier(vk.VK_ACCESS_SHADER_WRITE_BIT, _TRANSFER_ACCESS)
+_BEFORE_TRANSFER = _barrier(vk.VK_ACCESS_SHADER_WRITE_BIT, _SHADER_ACCESS | _TRANSFER_ACCESS)
 _AFTER_TRANSFER = _barrier(
     vk.VK_ACCESS_TRANSFER_WRITE_BIT, _SHADER_ACCESS | _TRANSFER_ACCESS | vk.VK_ACCESS_HOST_READ_BIT
 )
@@ -83,9 +84,12 @@ class CommandBuffer:
         self._unfinished = False
         return self
 
-    def dispatch(self, pipeline: Pipeline, descriptors: bytes, push: bytes, groups: tuple[int, int, int]) -> None:
+    def dispatch(
+        self, barrier: bool, pipeline: Pipeline, descriptors: bytes, push: bytes, groups: tuple[int, int, int]
+    ) -> None:
         calls, raw, layout = self._calls, self._raw, pipeline.layout
-        calls.vkCmdPipelineBarrier(raw, _COMPUTE, _COMPUTE, 0, 1, _BEFORE_DISPATCH, 0, NULL, 0, NULL)
+        if barrier:
+            calls.vkCmdPipelineBarrier(raw, _COMPUTE, _COMPUTE, 0, 1, _BEFORE_DISPATCH, 0, NULL, 0, NULL)
         calls.vkCmdBindPipeline(raw, _BIND_POINT, pipeline.raw)
         if layout.pushes_descriptors:
             calls.vkCmdPushDescriptorSetWithTemplateKHR(raw, layout.template, layout.raw, 0, descriptors)
@@ -131,7 +135,7 @@ class CommandBuffer:
 
     def _transfer(self, function: Callable[..., None], *arguments: CData) -> None:
         barrier, raw = self._calls.vkCmdPipelineBarrier, self._raw
-        barrier(raw, _COMPUTE, _TRANSFER, 0, 1, _BEFORE_TRANSFER, 0, NULL, 0, NULL)
+        barrier(raw, _COMPUTE, _COMPUTE | _TRANSFER, 0, 1, _BEFORE_TRANSFER, 0, NULL, 0, NULL)
         function(raw, *arguments)
         barrier(raw, _TRANSFER, _AFTER_TRANSFER_STAGES, 0, 1, _AFTER_TRANSFER, 0, NULL, 0, NULL)
 

@@ -7,7 +7,7 @@ from vkattn.runtime.dispatcher import Image, TexelFormat
 from vkattn.runtime.vulkan.api import CData, check, ffi, vk
 from vkattn.runtime.vulkan.commands import WHOLE_IMAGE, CommandBuffer
 from vkattn.runtime.vulkan.context import Context, Handle
-from vkattn.runtime.vulkan.memory import Memory
+from vkattn.runtime.vulkan.memory import LastAccess, Memory
 from vkattn.runtime.vulkan.queue import Queue
 
 _IMAGE_FEATURES = vk.VK_FORMAT_FEATURE_SAMPLED_IMAGE_BIT | vk.VK_FORMAT_FEATURE_STORAGE_IMAGE_BIT
@@ -58,6 +58,7 @@ class VulkanImage(Image):
             )
         self.extent = extent
         self.format = texels
+        self.last = LastAccess()
         texel_format = _format(context, texels, "optimalTilingFeatures", _IMAGE_FEATURES)
         info = vk.VkImageCreateInfo(
             imageType=vk.VK_IMAGE_TYPE_2D if flat else vk.VK_IMAGE_TYPE_3D,

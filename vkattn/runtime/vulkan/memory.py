@@ -1,7 +1,7 @@
 """Device memory: buffers in size classes, small ones sharing an allocation, and a bounded pool of dropped ones.
 
-All work and all copies run in order, so a dropped buffer can be handed out again while the device still uses it.
-Only destroying one has to wait.
+A dropped buffer can be handed out again while the device still uses it, since barriers follow the memory and not its
+owner. Only destroying one has to wait.
 """
 
 import functools
@@ -50,23 +50,34 @@ class _Slab:
         self.free_offsets = list(range(0, self.nbytes, slot_bytes))
 
 
+class LastAccess:
+    """The numbers of the last dispatch that bound a piece of memory, and of the last that may have written it."""
+
+    __slots__ = ("bound", "written")
+
+    def __init__(self) -> None:
+        self.bound = self.written = 0
+
+
 class _Block:
     """A VkBuffer in a slot of a slab."""
 
-    __slots__ = ("handle", "nbytes", "offset", "slab")
+    __slots__ = ("handle", "last", "nbytes", "offset", "slab")
 
     def __init__(self, handle: Handle, nbytes: int, slab: _Slab, offset: int) -> None:
         self.handle = handle
         self.nbytes = nbytes
         self.slab = slab
         self.offset = offset
+        self.last = LastAccess()
 
 
 class VulkanBuffer(Buffer):
-    def __init__(self, nbytes: int, handle: Handle) -> None:
+    def __init__(self, nbytes: int, block: _Block) -> None:
         self.nbytes = nbytes
-        self.raw = handle.raw
-        self.address = handle.address
+        self.raw = block.handle.raw
+        self.address = block.handle.address
+        self.last = block.last
 
 
 class Memory:
@@ -97,7 +108,7 @@ class Memory:
         else:
             self.trim()
             block = self.retrying(lambda: self._new_block(size))
-        buffer = VulkanBuffer(nbytes, block.handle)
+        buffer = VulkanBuffer(nbytes, block)
         reference = weakref.ref(buffer, self._returned.append)
         self._lent[id(reference)] = reference, block
         self.count_in_use(size)

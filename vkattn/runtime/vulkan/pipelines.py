@@ -60,8 +60,9 @@ class Layout:
 class Pipeline:
     """Destroyed once neither the cache nor a graph holds it."""
 
-    def __init__(self, context: Context, handle: Handle, layout: Layout) -> None:
+    def __init__(self, context: Context, handle: Handle, layout: Layout, module: Module) -> None:
         self.raw = handle.raw
+        self.written = tuple(binding.written for binding in module.bindings)
         self.layout = layout
         context.tie(self, [handle])
 
@@ -214,4 +215,4 @@ class Pipelines:
         self.compiled += 1
         if self.compiled % KEPT_PIPELINES == 0:  # the driver's cache is bounded only when it is saved
             self.save()
-        return Pipeline(context, handle, layout)
+        return Pipeline(context, handle, layout, kernel.module)
