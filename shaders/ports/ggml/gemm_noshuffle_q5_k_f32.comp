@@ -18,7 +18,7 @@ layout(binding = 3) readonly buffer BlockScale { uvec2 d[]; };  // fp16 [k / 256
 layout(binding = 4) readonly buffer BlockMin { uvec2 dm[]; };   // fp16 [k / 256, m]
 layout(binding = 6) writeonly buffer Result { float dst[]; };
 
-// Both give tokens 8 * octet onwards of the flat [k, padded n].
+// load_tokens gives 8 adjacent tokens of one column: the elements from 8 * octet on of the flattened [k, padded n].
 #ifdef IMAGE
 HALF_TEXELS_IN(5, activations_t);
 
@@ -34,7 +34,8 @@ mat2x4 load_tokens(uint octet) {
 }
 #endif
 
-// This invocation's four rows of the line that starts at element `first`: one load if 4 divides m.
+// LOAD_HALVES and LOAD_BYTES give the 16- or 8-bit elements `first + rows` of an array whose last axis is m, for this
+// invocation's four rows. That is one load if 4 divides m, and otherwise a gather.
 #define HALF_AT(quads, i) (quads[(i) / 4][(i) / 2 % 2] >> (i) % 2 * 16)
 #define BYTE_AT(words, i) (words[(i) / 4] >> (i) % 4 * 8)
 #define GATHER(AT, array, at) uvec4(AT(array, (at).x), AT(array, (at).y), AT(array, (at).z), AT(array, (at).w))

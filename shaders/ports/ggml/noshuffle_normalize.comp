@@ -5,7 +5,7 @@
 #include "elements.glsl"
 
 const uint THREADS = 64;
-const int TOP_EXPONENT = 14;  // the largest magnitude lands in [2^14, 2^15), so that rounding cannot overflow
+const int TARGET_EXPONENT = 14;  // the largest magnitude lands in [2^14, 2^15), so that rounding cannot overflow
 
 layout(local_size_x = THREADS) in;
 layout(constant_id = 0) const uint FORMAT = FORMAT_FP32;
@@ -27,12 +27,14 @@ float power_of_two(int exponent) { return intBitsToFloat((127 + exponent) << 23)
 void main() {
     if (gl_LocalInvocationIndex == 0) largest = 0;
     barrier();
-    uint top = 0;
-    for (uint c = gl_LocalInvocationIndex; c < p.k; c += THREADS) top = max(top, floatBitsToUint(activation(c)) << 1);
-    atomicMax(largest, top);
+    uint thread_max = 0;
+    for (uint c = gl_LocalInvocationIndex; c < p.k; c += THREADS) {
+        thread_max = max(thread_max, floatBitsToUint(activation(c)) << 1);  // without the sign, bits sort as magnitudes
+    }
+    atomicMax(largest, thread_max);
     barrier();
 
-    int exponent = max(int(largest >> 24) - 127 - TOP_EXPONENT, -126);
+    int exponent = max(int(largest >> 24) - 127 - TARGET_EXPONENT, -126);
     for (uint c = gl_LocalInvocationIndex; c < p.k; c += THREADS) {
         scaled[gl_WorkGroupID.x * p.k + c] = activation(c) * power_of_two(-exponent);
     }

@@ -60,7 +60,7 @@ void main() {
         // The mask covers the last keys. For earlier ones this wraps round, and is outside it.
         uint mask_row = key + i - (psc(kv_len) - psc(mask_len));
         uvec4 mask_bits = HAS_MASK ? read_mask_t(mask, mask_row, query) : uvec4(0);
-        vec4 row = masked_scores(products[0][i], mask_bits, bvec4(mask_row < mask.rows), query + LANES, uvec4(key + i));
+        vec4 row = masked_scores(products[0][i], mask_bits, bvec4(mask_row < mask.rows), query + IOTA, uvec4(key + i));
         store_scores(plane(head, psc(kv_len), columns, true), key + i, query, storable(scores_format, row));
     }
 }

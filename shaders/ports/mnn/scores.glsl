@@ -5,12 +5,12 @@
 const uint MASK_NONE = 0, MASK_ADD = 1, MASK_SET = 2, MASK_CAUSAL = 3;
 const bool HAS_MASK = mask_mode == MASK_ADD || mask_mode == MASK_SET;
 
-// A mask has one plane, or one per item; and for each of those one, or one per head.
+// The mask is [mask_batch, mask_heads] planes, and an axis of 1 broadcasts. `head` counts the heads of all items.
 uint mask_plane(uint head) {
     return head / psc(heads) % psc(mask_batch) * psc(mask_heads) + head % psc(mask_heads);
 }
 
-// `mask_bits` counts where `covered`. Hiding selects rather than adds, so a hidden key may hold anything.
+// `covered` says which keys the mask has entries for. A hidden key's score is replaced, not added to, so it may be NaN.
 vec4 masked_scores(vec4 products, uvec4 mask_bits, bvec4 covered, uvec4 queries, uvec4 keys) {
     vec4 values = p.scale * products;
     if (p.softcap > 0.0) {

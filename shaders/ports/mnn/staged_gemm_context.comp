@@ -28,9 +28,9 @@ const uint PARTS = 1, unroll = 4;
 uint query, channel, head;
 
 void add_terms(uint key, inout Sum sums[PARTS]) {
-    mat4 weights = load_tile_probs(plane(head, padded(psc(q_len)), psc(padded_kv), true), query, key);
+    mat4 p_tile = load_tile_probs(plane(head, padded(psc(q_len)), psc(padded_kv), true), query, key);
     mat4 values = load_tile_value_t(plane(head / psc(group_size), psc(padded_kv), psc(padded_dv), true), key, channel);
-    sums[0] += transpose(values * weights);
+    sums[0] += transpose(values * p_tile);
 }
 
 #include "sum.glsl"

@@ -60,7 +60,7 @@ void main() {
     EACH(i, 4) {
         uvec4 mask_bits = HAS_MASK ? read_mask_padded(mask, query + i, mask_column) : uvec4(0);
         bvec4 covered = inside(mask, query + i, mask_column);
-        vec4 row = masked_scores(products[0][i], mask_bits, covered, uvec4(query + i), key + LANES);
+        vec4 row = masked_scores(products[0][i], mask_bits, covered, uvec4(query + i), key + IOTA);
         store_scores(plane(head, rows, psc(padded_kv), true), query + i, key, row);
     }
 }

@@ -22,51 +22,55 @@ layout(binding = 2) writeonly buffer Lse { float lse[]; };
 shared float partial[GROUP_SIZE];
 
 // The largest value, or the sum, among the invocations that share this one's row.
-float across_row(float value, bool largest) {
-    uint own = gl_LocalInvocationID.x;
-    partial[own] = value;
+float reduce_row(float value, bool is_max) {
+    uint thread = gl_LocalInvocationID.x;
+    partial[thread] = value;
     barrier();
-    for (uint reach = GROUP_SIZE / 2; reach >= group_rows; reach /= 2) {
-        if (own < reach) {
-            float other = partial[own + reach];
-            partial[own] = largest ? max(partial[own], other) : partial[own] + other;
+    for (uint stride = GROUP_SIZE / 2; stride >= group_rows; stride /= 2) {
+        if (thread < stride) {
+            float other = partial[thread + stride];
+            partial[thread] = is_max ? max(partial[thread], other) : partial[thread] + other;
         }
         barrier();
     }
-    value = partial[own % group_rows];
+    value = partial[thread % group_rows];
     barrier();
     return value;
 }
 
-float weight(float score, float top) {
-    precise float below = score - top;
-    return below < -87.0 ? 0.0 : exp(below);
+float prob_of(float score, float row_max) {
+    precise float difference = score - row_max;
+    return difference < -87.0 ? 0.0 : exp(difference);
 }
 
 void main() {
     const float MINUS_INFINITY = uintBitsToFloat(0xFF800000u), LOWEST = uintBitsToFloat(0xFF7FFFFFu);
     uint row = group_index() * group_rows + gl_LocalInvocationID.x % group_rows;
-    uint lane = gl_LocalInvocationID.x / group_rows, lanes = GROUP_SIZE / group_rows;
+    uint row_thread = gl_LocalInvocationID.x / group_rows, row_threads = GROUP_SIZE / group_rows;
     uint head = row / p.q_len, first = head * p.head_stride + row % p.q_len * p.query_stride;
-    // A surplus invocation has no keys, but must reach the barriers.
-    bool live = row < p.rows;
-    uint keys = live ? p.kv_len : 0;
+    // An out-of-range invocation has no keys, but must reach the barriers.
+    bool in_range = row < p.rows;
+    uint keys = in_range ? p.kv_len : 0;
 
     float sink = has_sinks ? sinks[p.sinks_offset + head % p.heads] : MINUS_INFINITY;
     if (sink > -LOWEST) sink = -LOWEST;
-    float top = max(sink, LOWEST);
-    for (uint key = lane; key < keys; key += lanes) top = max(top, scores[first + key * p.key_stride]);
-    top = across_row(top, true);
-
-    float total = has_sinks && lane == 0 ? weight(sink, top) : 0.0;
-    for (uint key = lane; key < keys; key += lanes) total += weight(scores[first + key * p.key_stride], top);
-    total = across_row(total, false);
-    if (!live) return;
-
-    float share = total == 0.0 ? 0.0 : 1.0 / total;
-    for (uint key = lane; key < p.padded_kv; key += lanes) {
-        uint at = first + key * p.key_stride;
-        scores[at] = key < keys ? weight(scores[at], top) * share : 0.0;
+    float row_max = max(sink, LOWEST);
+    for (uint key = row_thread; key < keys; key += row_threads) {
+        row_max = max(row_max, scores[first + key * p.key_stride]);
     }
-    if (has_lse && lane == 0) lse[row] = total == 0.0 ? MINUS_INFINITY : top + log(total);
+    row_max = reduce_row(row_max, true);
+
+    float row_sum = has_sinks && row_thread == 0 ? prob_of(sink, row_max) : 0.0;
+    for (uint key = row_thread; key < keys; key += row_threads) {
+        row_sum += prob_of(scores[first + key * p.key_stride], row_max);
+    }
+    row_sum = reduce_row(row_sum, false);
+    if (!in_range) return;
+
+    float inverse_sum = row_sum == 0.0 ? 0.0 : 1.0 / row_sum;
+    for (uint key = row_thread; key < p.padded_kv; key += row_threads) {
+        uint at = first + key * p.key_stride;
+        scores[at] = key < keys ? prob_of(scores[at], row_max) * inverse_sum : 0.0;
+    }
+    if (has_lse && row_thread == 0) lse[row] = row_sum == 0.0 ? MINUS_INFINITY : row_max + log(row_sum);
 }

@@ -2,7 +2,7 @@
 //     void add_terms(uint first, inout Sum sums[PARTS])
 // which adds terms first to first + 3. Terms past the end must be 0.
 
-// Blocks are summed apart, so that rounding errors stay small over many keys.
+// Each block of terms is summed separately, so that rounding errors stay small over many keys.
 const uint BLOCK = 256;
 
 void sum_terms(uint count, out Sum totals[PARTS]) {

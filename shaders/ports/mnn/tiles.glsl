@@ -13,8 +13,8 @@ struct Matrix {
     uint rows, columns;
     uint first, row_stride;  // in elements
     uint first_column;
-    uint quad_stride;  // from one group of 4 columns to the next: 4, except in the C4 layout
-    bool aligned;      // known when the pipeline is made: each 4 columns asked for are a whole, aligned vector
+    uint quad_stride;  // from 4 columns to the next 4. It is 4, except in MNN's C4 layout, [columns / 4, rows, 4]
+    bool aligned;      // a compile-time promise that every access is to one whole, aligned vector
 };
 
 // The bits of the elements, row by row.
@@ -46,16 +46,16 @@ Matrix some_columns(Matrix matrix, uint start, uint count) {
     return matrix;
 }
 
-const uvec4 LANES = uvec4(0, 1, 2, 3);
+const uvec4 IOTA = uvec4(0, 1, 2, 3);  // first + IOTA is four consecutive indices
 
 uvec4 indices(Matrix matrix, uint row, uint column) {
-    uvec4 columns = matrix.first_column + column + LANES;
+    uvec4 columns = matrix.first_column + column + IOTA;
     return matrix.first + row * matrix.row_stride + (columns >> 2) * matrix.quad_stride + (columns & 3u);
 }
 
 // A negative column has wrapped round, and so is outside too.
 bvec4 inside(Matrix matrix, uint row, uint column) {
-    return lessThan(column + LANES, uvec4(uint(row < matrix.rows) * matrix.columns));
+    return lessThan(column + IOTA, uvec4(uint(row < matrix.rows) * matrix.columns));
 }
 
 bool is_vector(Matrix matrix, uint row, uint column) {
@@ -64,7 +64,7 @@ bool is_vector(Matrix matrix, uint row, uint column) {
     return vector || matrix.aligned;
 }
 
-// A vector's index and 1, or two zeros if it is outside the matrix.
+// (the vector's index, 1), or (0, 0) outside the matrix. A load is multiplied by the second, to need no branch.
 uvec2 vector_at(Matrix matrix, uint row, uint column) {
     return uvec2(indices(matrix, row, column).x >> 2, 1) * uint(inside(matrix, row, column).x);
 }
@@ -96,7 +96,7 @@ uvec4 encode(uint format, vec4 values) {
 
 // Declares a buffer, with read_<name> and read_tile_<name> for bits, and load_<name> and load_tile_<name> for floats.
 // A mat4 holds row i of a tile as its vector i. The loads are for inner loops: they branch only on constants, and
-// once a tile, since SwiftShader takes minutes to build a loop that has hundreds of branches.
+// only once per tile, since SwiftShader takes minutes to build a loop that has hundreds of branches.
 #define INPUT(slot, name, format) \
     VIEWS(slot, readonly, name) \
     uvec4 gather_##name(Matrix matrix, uint row, uint column) { \

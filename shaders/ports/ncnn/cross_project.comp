@@ -28,14 +28,14 @@ shared vec4 x_tile[SIDE][SIDE];       // [depth][four tokens]
 shared vec4 weight_tile[SIDE][SIDE];  // [depth][four outputs]
 
 void main() {
-    uvec2 lane = gl_LocalInvocationID.xy;
+    uvec2 local = gl_LocalInvocationID.xy;
     uint first_token = gl_GlobalInvocationID.y * 4;
-    uint loaded_output = (gl_WorkGroupID.x * SIDE + lane.y) * 4;
+    uint loaded_output = (gl_WorkGroupID.x * SIDE + local.y) * 4;
 
     mat4 sums = mat4(0);  // a token in each column
     for (uint first = 0; first < p.depth; first += SIDE) {
         // Neighbouring invocations read neighbouring channels. Rows past the last repeat it, and are never stored.
-        uint channel = first + lane.x;
+        uint channel = first + local.x;
         vec4 xs = vec4(0), weights = vec4(0);
         if (channel < p.depth) REPEAT(i, 4) {
             uint in_x = p.x_offset + min(first_token + i, p.tokens - 1) * p.depth + channel;
@@ -43,10 +43,10 @@ void main() {
             xs[i] = LOAD_ELEMENT(x, X_FORMAT, in_x);
             weights[i] = LOAD_ELEMENT(weight, WEIGHT_FORMAT, in_weight);
         }
-        x_tile[lane.x][lane.y] = xs;
-        weight_tile[lane.x][lane.y] = weights;
+        x_tile[local.x][local.y] = xs;
+        weight_tile[local.x][local.y] = weights;
         barrier();
-        REPEAT(c, SIDE) sums += outerProduct(weight_tile[c][lane.x], x_tile[c][lane.y]);
+        REPEAT(c, SIDE) sums += outerProduct(weight_tile[c][local.x], x_tile[c][local.y]);
         barrier();
     }
 

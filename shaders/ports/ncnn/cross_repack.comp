@@ -16,7 +16,7 @@ layout(push_constant) uniform Sizes {
     int height;
     int plane_height;  // matrices follow one another in y, and go on in the next plane after this many rows
     int heads;         // of the stack
-    int group;         // that many of them share a head of the array
+    int group;         // adjacent heads of the stack that share one of the array, as in grouped-query attention
     int rows;
     int columns;
     int array_offset;
@@ -52,16 +52,16 @@ void main() {
     ivec2 size = ivec2(p.width, p.plane_height);
     int first = p.array_offset + matrix / p.heads * p.item_stride + matrix % p.heads / p.group * p.head_stride
         + y * p.row_group_stride + column * p.column_stride;
-    int lanes = column < p.columns ? min(TO_PACK, p.rows - y * TO_PACK) : 0;
+    int components = column < p.columns ? min(TO_PACK, p.rows - y * TO_PACK) : 0;
 
 #ifdef UNPACK
     vec4 texel = vec4(to_load(stack, at, size));
-    for (int lane = 0; lane < lanes; lane++) STORE_ELEMENT(array, FORMAT, uint(first + lane * p.row_stride), texel[lane])
+    for (int c = 0; c < components; c++) STORE_ELEMENT(array, FORMAT, uint(first + c * p.row_stride), texel[c])
 #else
     vec4 texel = vec4(0);
-    for (int lane = 0; lane < lanes; lane++) {
-        uint index = uint(first + lane * p.row_stride);
-        texel[lane] = rounded(LOAD_ELEMENT(array, FORMAT, index) * p.scale);
+    for (int c = 0; c < components; c++) {
+        uint index = uint(first + c * p.row_stride);
+        texel[c] = rounded(LOAD_ELEMENT(array, FORMAT, index) * p.scale);
     }
     to_store(stack, at, size, to_float(texel));
 #endif

@@ -42,19 +42,20 @@ from_afp k_at(int head, int depth, int key) {
 shared afpmat4 q_tile[SIDE][SIDE];  // [row][depth], a query in each column
 shared afpvec4 k_tile[SIDE][SIDE];  // [depth][key]
 
-// Surplus invocations load zeros, and stay for every barrier.
+// Out-of-range invocations load zeros, and must still reach every barrier.
 afpvec4 logits(int head, int row, int key) {
-    ivec2 lane = ivec2(gl_LocalInvocationID.xy);
+    ivec2 local = ivec2(gl_LocalInvocationID.xy);
     afpvec4 sum = afpvec4(0);
     for (int first = 0; first < psc(K); first += SIDE) {
         afpmat4 queries = afpmat4(0);
-        if (row < psc(M) && first + lane.x < psc(K)) {
-            REPEAT(i, 4) queries[i] = q_at(head, first + lane.x, row * 4 + int(i));
+        if (row < psc(M) && first + local.x < psc(K)) {
+            REPEAT(i, 4) queries[i] = q_at(head, first + local.x, row * 4 + int(i));
         }
-        q_tile[lane.y][lane.x] = queries;
-        k_tile[lane.y][lane.x] = key < psc(N) && first + lane.y < psc(K) ? k_at(head, first + lane.y, key) : afpvec4(0);
+        q_tile[local.y][local.x] = queries;
+        k_tile[local.y][local.x] =
+            key < psc(N) && first + local.y < psc(K) ? k_at(head, first + local.y, key) : afpvec4(0);
         barrier();
-        ALONG_TILE(depth) sum += k_tile[depth][lane.x] * q_tile[lane.y][depth];
+        ALONG_TILE(depth) sum += k_tile[depth][local.x] * q_tile[local.y][depth];
         barrier();
     }
     return sum;

@@ -40,17 +40,17 @@ to_afp v_at(int head, int depth, int key) {
 shared afpvec4 probs_tile[SIDE][SIDE];  // [row][key]
 shared afpvec4 v_tile[SIDE][SIDE];      // [key][depth]
 
-// Surplus invocations load zeros, and stay for every barrier.
-Sums weighted(int head, int row, int depth) {
-    ivec2 lane = ivec2(gl_LocalInvocationID.xy);
+// Out-of-range invocations load zeros, and must still reach every barrier.
+Sums weighted_values(int head, int row, int depth) {
+    ivec2 local = ivec2(gl_LocalInvocationID.xy);
     Sums sums = Sums(0);
     for (int first = 0; first < psc(K); first += SIDE) {
-        ivec2 key = first + lane;
-        probs_tile[lane.y][lane.x] = row < psc(M) && key.x < psc(K) ? probs_at(head, row, key.x) : afpvec4(0);
-        v_tile[lane.y][lane.x] = depth < psc(N) && key.y < psc(K) ? v_at(head, depth, key.y) : afpvec4(0);
+        ivec2 key = first + local;
+        probs_tile[local.y][local.x] = row < psc(M) && key.x < psc(K) ? probs_at(head, row, key.x) : afpvec4(0);
+        v_tile[local.y][local.x] = depth < psc(N) && key.y < psc(K) ? v_at(head, depth, key.y) : afpvec4(0);
         barrier();
         Sums tile = Sums(0);
-        ALONG_TILE(j) tile += outerProduct(v_tile[j][lane.x], probs_tile[lane.y][j]);
+        ALONG_TILE(j) tile += outerProduct(v_tile[j][local.x], probs_tile[local.y][j]);
         sums += tile;
         barrier();
     }
@@ -60,12 +60,12 @@ Sums weighted(int head, int row, int depth) {
 #else
 
 #if FROM_PACK == 4
-#define Sums afpvec4  // a query in each lane
+#define Sums afpvec4  // a query in each component
 #else
 #define Sums to_afp
 #endif
 
-Sums weighted(int head, int row, int depth) {
+Sums weighted_values(int head, int row, int depth) {
     Sums sums = Sums(0);
     if (row >= psc(M) || depth >= psc(N)) return sums;
     for (int key = 0; key < psc(K); key++) sums += probs_at(head, row, key) * v_at(head, depth, key);
@@ -77,7 +77,7 @@ Sums weighted(int head, int row, int depth) {
 void main() {
     int depth = int(gl_GlobalInvocationID.x), row = int(gl_GlobalInvocationID.y), head = int(gl_WorkGroupID.z);
     if (head >= psc(B)) return;
-    Sums sums = weighted(head, row, depth);
+    Sums sums = weighted_values(head, row, depth);
     if (row >= psc(M) || depth >= psc(N)) return;
 
     ivec3 at = ivec3(row * FROM_PACK, head * psc(N) + depth, 0);
