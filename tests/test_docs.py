@@ -102,6 +102,12 @@ def test_the_architecture_names_real_files():
     assert names and [name for name in names if not any(path.match(name) for path in present)] == []
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "architecture.md"], ids=lambda page: page.name)
+def test_the_paths_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:examples|shaders|tests|tools|vkattn)/[\w./]*)`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_api_page_has_every_public_name():
     assert [name for name in vkattn.__all__ if f"`{name}`" not in read("docs/api.md")] == []
 

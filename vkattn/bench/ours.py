@@ -35,7 +35,7 @@ def our_subjects(index: int, empty_folder: Path) -> list[Subject]:
     plain = functools.partial(OurRunner, index)
     return [
         Subject(suite.VKATTN, plain, processes=6),
-        Subject(suite.UNKNOWN_ORDER, functools.partial(plain, unknown_order=True), processes=2),
+        Subject(suite.UNKNOWN_LAYOUT, functools.partial(plain, unknown_layout=True), processes=2),
         Subject(suite.PORTABLE, functools.partial(plain, without=["cooperative_matrix"]), processes=2),
         Subject(suite.COLD, plain, cold),
         Subject(suite.LIMIT, plain),
@@ -43,19 +43,19 @@ def our_subjects(index: int, empty_folder: Path) -> list[Subject]:
 
 
 class OurRunner:
-    def __init__(self, index: int, *, without: Sequence[str] = (), unknown_order: bool = False) -> None:
-        self._index, self._without, self._unknown_order = index, without, unknown_order
+    def __init__(self, index: int, *, without: Sequence[str] = (), unknown_layout: bool = False) -> None:
+        self._index, self._without, self._unknown_layout = index, without, unknown_layout
         self._devices: dict[Hashable, Device] = {}
         self._weights: defaultdict[Hashable, list[vkattn.QuantizedWeight]] = defaultdict(list)
         device = self._device()
-        if unknown_order:
-            device.require(["cooperative_matrix"], "the variant for unknown element orders")
+        if unknown_layout:
+            device.require(["cooperative_matrix"], "the variant for unknown fragment layouts")
         self.description = f"{device.name}, {device.capabilities.driver}, {device.backend} back end"
 
     def _device(self, key: Hashable = None) -> Device:
         if key not in self._devices:
             device = Device(self._index, without=self._without)
-            self._devices[key] = assume_unknown(device) if self._unknown_order else device
+            self._devices[key] = assume_unknown(device) if self._unknown_layout else device
         return self._devices[key]
 
     def release(self) -> None:
@@ -87,8 +87,8 @@ class OurRunner:
         run = captured(device, operands.call, calls)
         peak_bytes = None if device is self._device() else device.statistics().peak_bytes
         kernels = _kernels(device, operands.call)
-        if self._unknown_order and "coopmat" not in kernels:
-            raise UnsupportedError(f'kernel="auto" chose {kernels}, and not the variant for unknown element orders')
+        if self._unknown_layout and "coopmat" not in kernels:
+            raise UnsupportedError(f'kernel="auto" chose {kernels}, and not the variant for unknown fragment layouts')
         return [Trial(run, calls, operands.error, kernels, peak_bytes)]
 
 

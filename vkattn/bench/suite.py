@@ -10,7 +10,7 @@ from vkattn.errors import InvalidArgumentError
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 
 VKATTN = "vkattn"
-UNKNOWN_ORDER = "vkattn, unknown element order"
+UNKNOWN_LAYOUT = "vkattn, unknown element order"  # of fragments. Saved results name their subjects, so this stays
 PORTABLE = "vkattn, no matrix units"
 COLD = "vkattn, cold caches"
 LIMIT = "limit"
@@ -131,9 +131,9 @@ def _head_size_rows(sizes: Sizes) -> Iterator[Row]:
         yield Row(title, _versus(work, FLASH), floor=0.75)
 
 
-def _unknown_order_rows(sizes: Sizes) -> Iterator[Row]:
+def _unknown_layout_rows(sizes: Sizes) -> Iterator[Row]:
     for title, work in _prefill_set(sizes, sizes.lengths[1:2]).items():
-        yield Row(title, _versus(work, GGML_KHR, ours=UNKNOWN_ORDER), floor=1.2, goal=2.5)
+        yield Row(title, _versus(work, GGML_KHR, ours=UNKNOWN_LAYOUT), floor=1.2, goal=2.5)
 
 
 def _portable_rows(sizes: Sizes) -> Iterator[Row]:
@@ -208,7 +208,7 @@ _GROUPS = {
     "prefill": _prefill_rows,
     "options": _option_rows,
     "head-sizes": _head_size_rows,
-    "unknown-order": _unknown_order_rows,
+    "unknown-order": _unknown_layout_rows,
     "portable": _portable_rows,
     "decode": _decode_rows,
     "q5_k": _q5_k_rows,

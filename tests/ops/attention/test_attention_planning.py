@@ -176,9 +176,11 @@ def test_tiles_suit_any_matrix_shape_and_fragment_layout(sizes, subgroup, shared
     shape = matrix_shape(capabilities, "float16")
     assume(shape is not None)
     bits, lane_bits = data.draw(st.permutations(range(int(math.log2(shape.m * shape.n))))), int(math.log2(subgroup))
-    order = data.draw(st.sampled_from([None, FragmentLayout(tuple(bits[:lane_bits]), tuple(bits[lane_bits:]))]))
+    layout = data.draw(st.sampled_from([None, FragmentLayout(tuple(bits[:lane_bits]), tuple(bits[lane_bits:]))]))
     heads = Heads(*dims, FP16, FP16, rows)
-    for tiling in itertools.islice(coopmat.tilings(capabilities, heads, shape, FragmentLayouts(order, None, order)), 8):
+    for tiling in itertools.islice(
+        coopmat.tilings(capabilities, heads, shape, FragmentLayouts(layout, None, layout)), 8
+    ):
         subgroups, spare = divmod(tiling.threads, matrix_subgroup_size(capabilities))
         assert not (spare or tiling.rows % (subgroups * shape.m) or tiling.keys % shape.k or tiling.columns % shape.n)
         assert all(0 <= value < 2**32 for value in tiling.constants.values())  # each is one 32-bit word

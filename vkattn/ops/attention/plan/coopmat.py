@@ -14,20 +14,20 @@ _REGISTERS = {1: 240, 2: 190}
 _MOST_DECODE_DIM = 128  # beyond it, a step's K and V no longer fit in registers
 
 
-def works_in_registers(shape: MatrixShape, order: FragmentLayouts) -> bool:
+def works_in_registers(shape: MatrixShape, layouts: FragmentLayouts) -> bool:
     """Whether accumulators and A operands have one fragment layout, so that scores become P in place."""
-    if shape.n != shape.k or order.acc is None or order.acc != order.a:
+    if shape.n != shape.k or layouts.acc is None or layouts.acc != layouts.a:
         return False
-    row_bits = _row_bits(shape, order.acc)
+    row_bits = _row_bits(shape, layouts.acc)
     return not row_bits or row_bits[-1] - row_bits[0] == len(row_bits) - 1
 
 
-def _row_bits(shape: MatrixShape, lanes: FragmentLayout) -> list[int]:
+def _row_bits(shape: MatrixShape, layout: FragmentLayout) -> list[int]:
     """The bits of an element's index that choose its row."""
-    return [index for index, bit in enumerate(lanes.element_bits) if 2**bit >= shape.n]
+    return [index for index, bit in enumerate(layout.element_bits) if 2**bit >= shape.n]
 
 
-def _relayout_order(shape: MatrixShape, subgroup: int) -> FragmentLayout:
+def _shared_memory_layout(shape: MatrixShape, subgroup: int) -> FragmentLayout:
     """The layout that matrices get through shared memory: a lane has adjacent columns of as few rows as can be."""
     bits = tuple(range((shape.m * shape.n).bit_length() - 1))
     element_bits = len(bits) - (subgroup.bit_length() - 1)
@@ -38,20 +38,20 @@ def _nibbles(bits: Sequence[int]) -> int:
     return sum(bit << 4 * index for index, bit in enumerate(bits))
 
 
-def _fragment_constants(shape: MatrixShape, order: FragmentLayouts, subgroup: int) -> dict[str, int]:
+def _fragment_constants(shape: MatrixShape, layouts: FragmentLayouts, subgroup: int) -> dict[str, int]:
     """Those of shaders/ops/attention/matrix_fragments.glsl."""
-    in_registers = works_in_registers(shape, order)
-    lanes = order.acc if in_registers and order.acc else _relayout_order(shape, subgroup)
+    in_registers = works_in_registers(shape, layouts)
+    layout = layouts.acc if in_registers and layouts.acc else _shared_memory_layout(shape, subgroup)
     return {
         "M": shape.m,
         "N": shape.n,
         "K": shape.k,
         "SUBGROUP": subgroup,
         "IN_REGISTERS": in_registers,
-        "LANE_BITS": _nibbles(lanes.lane_bits),
-        "ELEMENT_BITS": _nibbles(lanes.element_bits),
-        "LANE_ROWS": 2 ** len(_row_bits(shape, lanes)),
-        "ROW_SHIFT": min(_row_bits(shape, lanes), default=0),
+        "LANE_BITS": _nibbles(layout.lane_bits),
+        "ELEMENT_BITS": _nibbles(layout.element_bits),
+        "LANE_ROWS": 2 ** len(_row_bits(shape, layout)),
+        "ROW_SHIFT": min(_row_bits(shape, layout), default=0),
     }
 
 
@@ -63,7 +63,7 @@ def tiling(
     capabilities: Capabilities,
     heads: Heads,
     shape: MatrixShape,
-    order: FragmentLayouts,
+    layouts: FragmentLayouts,
     subgroups: int,
     row_tiles: int,
     keys: int,
@@ -74,7 +74,7 @@ def tiling(
     depth_tiles = ceil_div(heads.head_dim, shape.k)
     # Q and the result are staged in this much shared memory: it leaves room for padding, the relayout and
     # a second workgroup.
-    quarters = 3 if works_in_registers(shape, order) else 1
+    quarters = 3 if works_in_registers(shape, layouts) else 1
     spare = min(capabilities.limits.shared_bytes * quarters // 4, 160 * threads)
 
     def passes(loaders: int) -> int:
@@ -89,7 +89,7 @@ def tiling(
         keys=keys,
         columns=columns,
         own_constants={
-            **_fragment_constants(shape, order, subgroup),
+            **_fragment_constants(shape, layouts, subgroup),
             "LOADERS_PER_ROW": min((count for count in (16, 8, 4, 2) if count <= threads), key=passes),
             "STAGED_Q_TILES": even_share(depth_tiles, spare // (rows * shape.k * 2)),
             "STAGED_ACC_TILES": even_share(columns // shape.n, spare // (subgroups * shape.m * shape.n * 4)),
@@ -101,18 +101,18 @@ def tiling(
         resident=max(1, 256 // threads),
         subgroup_size=required_subgroup_size(capabilities),
         uses_matrix_units=True,
-        relayouts_fragments=not works_in_registers(shape, order),
+        relayouts_fragments=not works_in_registers(shape, layouts),
         stores_chunks=True,
     )
 
 
 def tilings(
-    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: FragmentLayouts
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, layouts: FragmentLayouts
 ) -> Iterator[AttentionTiling]:
     """Best first. They may not all fit the device."""
     subgroup = matrix_subgroup_size(capabilities)
     depth = round_up(heads.head_dim, shape.k)
-    in_registers = works_in_registers(shape, order)
+    in_registers = works_in_registers(shape, layouts)
 
     def slice_of(most: int) -> int:
         return round_up(even_share(heads.value_dim, most), shape.n)
@@ -120,35 +120,41 @@ def tilings(
     if capabilities.type == "software":
         # Compile time grows with the unrolled code. And lavapipe takes a subgroup's barrier for the workgroup's.
         keys = shape.k * (2 if depth <= 16 else 1)
-        yield tiling(capabilities, heads, shape, order, 2 if in_registers else 1, 1, keys, slice_of(32))
+        yield tiling(capabilities, heads, shape, layouts, 2 if in_registers else 1, 1, keys, slice_of(32))
         return
 
     def registers(subgroups: int, row_tiles: int, keys: int, columns: int) -> float:
         per_row = depth / 2 + columns + keys
         return (per_row * row_tiles * shape.m + keys * max(depth, columns) / 2 / subgroups) / subgroup
 
-    layouts = [(2, 1), (4, 1), (1, 1)] if heads.rows <= 32 else [(8, 1), (4, 1), (2, 1), (1, 1)]
-    choices = [(*layout, keys) for layout in layouts for keys in (64, 48, 32, 16) if keys % shape.k == 0]
+    # (subgroups, row tiles)
+    blocks = [(2, 1), (4, 1), (1, 1)] if heads.rows <= 32 else [(8, 1), (4, 1), (2, 1), (1, 1)]
+    choices = [(*block, keys) for block in blocks for keys in (64, 48, 32, 16) if keys % shape.k == 0]
     if heads.rows > 32 and in_registers:
         choices = [(4, 2, keys) for keys in (64, 32) if keys % shape.k == 0] + choices
     slices = list(dict.fromkeys(slice_of(most) for most in (256, 128, 64)))
     for columns in slices:
         for choice in choices:
             if registers(*choice, columns) <= _REGISTERS[choice[1]]:
-                yield tiling(capabilities, heads, shape, order, *choice, columns)
+                yield tiling(capabilities, heads, shape, layouts, *choice, columns)
     for columns in slices[-2:]:  # the largest heads spill, whatever the tile
-        for layout in layouts:
-            yield tiling(capabilities, heads, shape, order, *layout, max(shape.k, 16), columns)
+        for block in blocks:
+            yield tiling(capabilities, heads, shape, layouts, *block, max(shape.k, 16), columns)
 
 
 def decode_tiling(
-    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: FragmentLayouts, subgroups: int, key_tiles: int
+    capabilities: Capabilities,
+    heads: Heads,
+    shape: MatrixShape,
+    layouts: FragmentLayouts,
+    subgroups: int,
+    key_tiles: int,
 ) -> AttentionTiling:
-    assert order.b is not None and order.acc is not None
+    assert layouts.b is not None and layouts.acc is not None
     subgroup = matrix_subgroup_size(capabilities)
-    lane_rows, lane_columns = divmod(sum(2**bit for bit in order.b.lane_bits), shape.n)
+    lane_rows, lane_columns = divmod(sum(2**bit for bit in layouts.b.lane_bits), shape.n)
     # If the second half of each fragment is the lower half of the rows, and no row is there, leave it out.
-    rows, element_bits = shape.m, list(order.acc.element_bits)
+    rows, element_bits = shape.m, list(layouts.acc.element_bits)
     while rows // 2 >= heads.rows and len(element_bits) > 1 and 2 ** element_bits.pop() == rows // 2 * shape.n:
         rows //= 2
     return AttentionTiling(
@@ -158,9 +164,9 @@ def decode_tiling(
         keys=subgroups * key_tiles * shape.k,
         columns=round_up(heads.value_dim, max(shape.n, 8 * 2 ** lane_columns.bit_count())),
         own_constants={
-            **_fragment_constants(shape, order, subgroup),
-            "B_LANE_BITS": _nibbles(order.b.lane_bits),
-            "B_ELEMENT_BITS": _nibbles(order.b.element_bits),
+            **_fragment_constants(shape, layouts, subgroup),
+            "B_LANE_BITS": _nibbles(layouts.b.lane_bits),
+            "B_ELEMENT_BITS": _nibbles(layouts.b.element_bits),
             "B_ROW_MASK": lane_rows,
             "B_COLUMN_MASK": lane_columns,
         },
@@ -172,16 +178,16 @@ def decode_tiling(
 
 
 def decode_tilings(
-    capabilities: Capabilities, heads: Heads, shape: MatrixShape, order: FragmentLayouts
+    capabilities: Capabilities, heads: Heads, shape: MatrixShape, layouts: FragmentLayouts
 ) -> Iterator[AttentionTiling]:
     """Best first; none where the element orders or the head size rule this form out."""
-    if not works_in_registers(shape, order) or order.b is None or shape.n > 16:
+    if not works_in_registers(shape, layouts) or layouts.b is None or shape.n > 16:
         return
-    lane_rows = sum(2**bit for bit in order.b.lane_bits) // shape.n
+    lane_rows = sum(2**bit for bit in layouts.b.lane_bits) // shape.n
     if max(heads.head_dim, heads.value_dim) > _MOST_DECODE_DIM or shape.k > 8 * 2 ** lane_rows.bit_count():
         return
     if capabilities.type == "software":
-        yield decode_tiling(capabilities, heads, shape, order, 2, 1)
+        yield decode_tiling(capabilities, heads, shape, layouts, 2, 1)
         return
     for subgroups, key_tiles in ((4, 1), (2, 1), (8, 1), (4, 2)):
-        yield decode_tiling(capabilities, heads, shape, order, subgroups, key_tiles)
+        yield decode_tiling(capabilities, heads, shape, layouts, subgroups, key_tiles)
