@@ -131,29 +131,6 @@ def test_callback_may_refuse_a_replay(device):
     assert (state.numpy().sum(), len(failures)) == (3, 1)
 
 
-def test_guards_follow_the_results_and_nothing_else(device):
-    source, faults = zeros(device), []
-
-    def check():
-        result.numpy()
-        if faults:
-            raise OverflowError
-
-    with device.capture() as graph:
-        result = dense(source, FLOAT16)
-        graph.guard_results(check)
-    graph.replay()
-    derived = dense(result, FLOAT32)
-    assert (derived.numpy() == 0).all()
-    faults.append(None)
-    for tensor in (result, derived):
-        with pytest.raises(OverflowError):
-            tensor.numpy()
-    del derived, tensor
-    assert (source.numpy() == 0).all()
-    assert (zeros(device).numpy() == 0).all()
-
-
 def test_to_device_feeds_a_graph_between_replays_that_do_not_wait(device):
     zeros, value = np.zeros((1, 1, 1, 8), np.float32), vkattn.to_device(np.zeros((1, 1, 1, 8), np.float32))
     query, cache = vkattn.to_device(zeros), vkattn.KVCache(1, 1, 8, dtype="float32", capacity=8)

@@ -70,7 +70,8 @@ def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) 
             buffer = value.buffer
             if buffer not in buffers:
                 buffers.append(buffer)
-            parts.append((value.shape, value.strides, value.offset, value.dtype, buffer.nbytes, buffers.index(buffer)))
+            index = buffers.index(buffer)
+            parts.append((value.shape, value.strides, value.offset, value.dtype, buffer.requested, index))
         elif kind in _SCALARS:
             parts.append((kind, value))  # 1, 1.0 and True are equal, but not equally welcome
         elif value is device:
@@ -100,7 +101,7 @@ class _Prepared:
     def __init__(self, dispatches: list[Dispatch], result: Any, arguments: Sequence[Any], given: list[Buffer]) -> None:
         buffers = given.copy()
         self._steps = [_unbound(dispatch, buffers) for dispatch in dispatches]
-        self._allocations = [buffer.nbytes for buffer in buffers[len(given) :]]
+        self._allocations = [buffer.requested for buffer in buffers[len(given) :]]
         self._returns_tuple = isinstance(result, tuple)
         self._results: list[int | _NewTensor] = []  # an int is the position of an argument
         for tensor in result if self._returns_tuple else filter(None, [result]):
@@ -110,11 +111,11 @@ class _Prepared:
 
     def run(self, device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Any:
         buffers += map(device.allocate, self._allocations)
-        for (kernel, constants, push, groups, work), bindings in self._steps:
+        for (kernel, constants, push, groups, work, replaces), bindings in self._steps:
             resources = list(constants)
             for position, buffer, offset, nbytes in bindings:
                 resources[position] = BufferRange(buffers[buffer], offset, nbytes)
-            device.dispatch(Dispatch(kernel, tuple(resources), push, groups, work))
+            device.dispatch(Dispatch(kernel, tuple(resources), push, groups, work, replaces))
         if not self._results:
             return None
         results = [

@@ -78,6 +78,12 @@ class Tensor:
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, self.dtype, flat, 0, strides).copy()
 
+    def discarded(self) -> Tensor:
+        """Itself, as an `out=` that the current `device.operation()` is going to fill: its old values do not matter."""
+        if self.size * self.dtype.itemsize == self.buffer.requested:  # no element of an output is there twice
+            self.device.discard(self.buffer)
+        return self
+
     def view(self, shape: Shape, strides: Shape, offset: int = 0) -> Tensor:
         """Another view of the buffer, starting `offset` elements after this one."""
         return Tensor(self.device, self.buffer, self.dtype, shape, strides, self.offset + offset)

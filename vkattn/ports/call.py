@@ -102,7 +102,7 @@ class PortCall:
         wanted = given if device_dtype(given) == dtype else dtype
         target = self._check_target("out", out, shape, wanted, self._arrays | self._outputs)
         self._outputs[f"out[{len(self._outputs)}]"] = target
-        tensor = target if isinstance(target, Tensor) else Tensor.empty(self.device, shape, dtype)
+        tensor = target.discarded() if isinstance(target, Tensor) else Tensor.empty(self.device, shape, dtype)
         self._pending.append((tensor, out))
         return tensor
 

@@ -27,11 +27,13 @@ from vkattn.runtime.dispatcher import (
     Image,
     Recording,
     Statistics,
+    Storage,
     TexelFormat,
 )
-from vkattn.runtime.graph import Graph, pass_guards_on
+from vkattn.runtime.graph import Graph
 from vkattn.runtime.process import list_capabilities, this_process
 from vkattn.runtime.profile import Profile
+from vkattn.runtime.taint import Taint, TaintTracker, spread
 
 BACKENDS = ("vulkan", "kompute")
 
@@ -94,8 +96,7 @@ class Device:
         self._captures: list[Graph] = []  # those under way, on any thread
         self._memos: dict[Hashable, Any] = {}
         self._bytes_uploaded = 0
-        self._has_guards = False
-        self._checking_guards = False
+        self.taints = TaintTracker()
         with this_process.lock:
             this_process.end_thread_if_exiting()
             self.dispatcher = _open(
@@ -147,7 +148,6 @@ class Device:
             with self._observed_by(graph, self._observers.profiles):
                 yield graph
             with self.operation():
-                self._has_guards |= bool(graph._guards)
                 graph._finish(self.dispatcher)
         except BaseException:
             graph._abandon()
@@ -187,6 +187,8 @@ class Device:
                 raise
             finally:
                 self._depth -= 1
+                if self.taints.discarded and not self._depth:
+                    self.taints.discarded = []
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
@@ -250,9 +252,17 @@ class Device:
                 f"{min(limits.allocation_bytes, limits.memory_bytes):,} in one; use smaller inputs"
             )
         buffer = self.dispatcher.allocate(nbytes)
+        buffer.requested = nbytes
         if self._captures and (graph := self._observers.graph) is not None:
             graph._temporaries.adopt(buffer)
+            self.discard(buffer)
         return buffer
+
+    def discard(self, storage: Storage) -> None:
+        """Tell that the current `operation` overwrites all of `storage`, which so loses its taints."""
+        observers = self._observers
+        if self._depth and (storage.taints or observers.graph is not None or observers.listener is not None):
+            self.taints.discarded.append(storage)  # a dispatch that is recorded may meet a taint when it is run again
 
     @_serialized
     def upload(self, buffer: Buffer, offset: int, array: HostArray, dtype: DType) -> None:
@@ -264,11 +274,15 @@ class Device:
                 graph._temporaries.keep(buffer)
             self.dispatcher.write(buffer, offset, array, dtype)
             self._bytes_uploaded += nbytes
+            if self.taints.discarded:
+                self.taints.begun([buffer])
+            if buffer.taints and offset == 0 and nbytes >= buffer.requested:
+                buffer.taints = ()
 
     @_serialized
-    def download(self, buffer: Buffer, offset: int, count: int, dtype: DType) -> HostArray:
-        """Wait, and return `count` elements from byte `offset`."""
-        self._refuse_read_in_capture()
+    def download(self, buffer: Buffer, offset: int, count: int, dtype: DType, *, tainted: bool = False) -> HostArray:
+        """Wait, and return `count` elements from byte `offset`. A taint raises, unless `tainted` data is welcome."""
+        self._check_read(() if tainted else buffer.taints)
         _check_range(buffer, offset, count * dtype.itemsize)
         host_memory.require(count * dtype.itemsize)
         try:
@@ -277,18 +291,13 @@ class Device:
             raise OutOfMemoryError(f"the host cannot hold the result: {error}") from None
         if count:
             self.dispatcher.read(buffer, offset, out)
-        if buffer.guards and not self._checking_guards:  # a guard may itself read a guarded buffer
-            try:
-                self._checking_guards = True
-                for guard in buffer.guards:
-                    guard()
-            finally:
-                self._checking_guards = False
         return out
 
     @_serialized
     def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image:
-        return self.dispatcher.create_image(extent, texels)
+        image = self.dispatcher.create_image(extent, texels)
+        self.discard(image)
+        return image
 
     @_serialized
     def write_image(self, image: Image, data: HostArray) -> None:
@@ -298,25 +307,29 @@ class Device:
 
     @_serialized
     def read_image(self, image: Image) -> HostArray:
-        self._refuse_read_in_capture()
+        self._check_read(image.taints)
         return self.dispatcher.read_image(image)
 
     @_serialized
     def dispatch(self, dispatch: Dispatch) -> None:
         """Run or capture it. After a `PipelineError` nothing has changed, and the capture may go on."""
-        observers = self._observers
+        observers, taints = self._observers, self.taints
         if self._captures:
             self._keep_for_other_captures(dispatch)
+        if taints.discarded:
+            dispatch = taints.marked(dispatch)
         if observers.graph is not None:
             self.dispatcher.compile(dispatch)
             observers.graph._add(dispatch)
         else:
-            if self._has_guards:
-                pass_guards_on(dispatch)
             if observers.profiles:
                 self._time(dispatch)
             else:
                 self.dispatcher.dispatch(dispatch)
+            if taints.standing:
+                spread(dispatch)
+        if taints.discarded:
+            taints.begun(dispatch.outputs())
         if observers.listener is not None:
             observers.listener(dispatch)
 
@@ -339,9 +352,13 @@ class Device:
         if observers.graph is not None:
             observers.graph._extend(graph)
             return
+        added = []
         try:
-            for callback in graph._callbacks:
-                callback()
+            for index, before in graph._callbacks:
+                if (taint := before()) is not None:
+                    added.append((index, taint))
+            if self.taints.standing:
+                graph._spread(added)
             if observers.profiles:
                 for dispatch in graph._dispatches:
                     self._time(dispatch)
@@ -351,6 +368,8 @@ class Device:
             for callback in graph._failure_callbacks:
                 callback()
             raise
+        for _, taint in added:  # now, before a later replay can go wrong in its place
+            taint.confirm()
 
     @contextmanager
     def _observed_by(self, graph: Graph | None, profiles: tuple[Profile, ...]) -> Iterator[None]:
@@ -362,9 +381,11 @@ class Device:
         finally:
             observers.graph, observers.profiles, observers.listener = before
 
-    def _refuse_read_in_capture(self) -> None:
+    def _check_read(self, taints: tuple[Taint, ...]) -> None:
         if self._observers.graph is not None:
             raise InvalidArgumentError("a result is read inside capture(), where nothing runs; read it after a replay")
+        for taint in taints:
+            taint.raise_if_it_stands()
 
     def _error(self) -> VkattnError:
         assert self._fault is not None

@@ -7,20 +7,23 @@ resource is freed by dropping the last reference to it; the back end keeps what 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from vkattn.compiler.module import Module, Scalar
 from vkattn.dtypes import DType, HostArray
 from vkattn.errors import UnsupportedError
 from vkattn.runtime.capabilities import Capabilities
 
+if TYPE_CHECKING:
+    from vkattn.runtime.taint import Taint
+
 
 class Buffer:
     """Device-local bytes. Their number is a multiple of 16, so that shaders can read whole vectors."""
 
     nbytes: int
-    # Called after each read; they raise if the contents come from a replay that went wrong.
-    guards: tuple[Callable[[], None], ...] = ()
+    requested: int  # the bytes that were asked of `Device.allocate`
+    taints: tuple["Taint", ...] = ()
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("device memory cannot be deep-copied or pickled; use tensor.numpy() instead")
@@ -37,6 +40,7 @@ class Image:
 
     extent: tuple[int, int, int]  # width, height, depth
     format: TexelFormat
+    taints: tuple["Taint", ...] = ()
 
 
 class BufferRange(NamedTuple):
@@ -47,6 +51,11 @@ class BufferRange(NamedTuple):
 
 
 Resource = BufferRange | Image
+Storage = Buffer | Image
+
+
+def storage_of(resource: Resource) -> Storage:
+    return resource.buffer if isinstance(resource, BufferRange) else resource
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +73,16 @@ class Dispatch(NamedTuple):
     push: bytes
     groups: tuple[int, int, int]
     work: int  # estimated arithmetic operations, counted against `Limits.submission_work`
+    replaces: tuple[int, ...] = ()  # the positions of the outputs whose old contents no longer matter
 
     def accesses(self) -> Iterator[tuple[Resource, bool]]:
         """Each resource that is bound, and whether the shader may write it."""
         for binding, resource in zip(self.kernel.module.bindings, self.resources, strict=True):
             if resource is not None:
                 yield resource, binding.written
+
+    def outputs(self) -> Iterator[Storage]:
+        return (storage_of(resource) for resource, written in self.accesses() if written)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import bisect
 import weakref
 from collections.abc import Callable, Iterable
 
-from vkattn.runtime.dispatcher import Buffer, BufferRange, Dispatch, Resource
+from vkattn.runtime.dispatcher import Buffer, BufferRange, Dispatch
 
 
 class Temporary(Buffer):
@@ -85,13 +85,13 @@ def pack(dead: Iterable[Temporary], allocate: Callable[[int], Buffer]) -> None:
             shared.append((temporary.memory, [temporary]))
 
 
-def with_memory(dispatch: Dispatch) -> Dispatch:
-    """`dispatch` with each stand-in replaced by its memory."""
-
-    def replaced(resource: Resource | None) -> Resource | None:
-        if isinstance(resource, BufferRange) and isinstance(resource.buffer, Temporary):
-            assert resource.buffer.memory is not None
-            return resource._replace(buffer=resource.buffer.memory)
-        return resource
-
-    return dispatch._replace(resources=tuple(map(replaced, dispatch.resources)))
+def with_memory(dispatch: Dispatch, index: int) -> Dispatch:
+    """`dispatch`, which is number `index` of the graph, with each stand-in replaced by its memory."""
+    resources, replaces = list(dispatch.resources), dispatch.replaces
+    for position, resource in enumerate(resources):
+        if isinstance(resource, BufferRange) and isinstance(temporary := resource.buffer, Temporary):
+            assert temporary.memory is not None
+            resources[position] = resource._replace(buffer=temporary.memory)
+            if temporary.first_use == index and temporary.original() is None:  # what is there is another's
+                replaces += (position,)
+    return dispatch._replace(resources=tuple(resources), replaces=replaces)

@@ -295,3 +295,19 @@ def test_read_copies_the_stored_tokens(device, dtype):
     cache.append(-k, -v)
     for got, want in zip((*whole, *part), (k, v, k[:, :, 3:7], v[:, :, 3:7]), strict=True):
         assert got.dtype == dtype and np.array_equal(got.numpy(), want)
+
+
+def test_attending_after_a_ragged_append_takes_the_earlier_lengths_as_offsets(device):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 2, 12, 8), np.float32)
+    whole = reference.attention(q, k, v, causal=True)
+    cache = vkattn.KVCache(2, 2, 8, dtype="float32", device=device)
+    for counts in ([6, 2], [1, 5]):
+        before = cache.lengths
+        new_q, new_k, new_v = (
+            np.stack([item[:, start : start + 6] for item, start in zip(array, before, strict=True)])
+            for array in (q, k, v)
+        )
+        cache.append(new_k, new_v, counts)
+        rows = cache.attend(new_q, q_offset=before if before.any() else 0)
+        for item, (start, count) in enumerate(zip(before, counts, strict=True)):
+            assert_close(rows[item, :, :count], whole[item, :, start : start + count])

@@ -135,7 +135,10 @@ class KVCache:
         self._refuse_in_capture("truncate")
         limit = _on_host(item_integers("length", length, self.batch, 0, MOST_TOKENS))
         with self.device.operation():
-            self._lengths.write(np.minimum(self._lengths.read(), limit.clip(0).astype(np.int64)))
+            lengths = np.minimum(self._lengths.read(), limit.clip(0).astype(np.int64))
+            self._lengths.write(lengths)
+            if not lengths.any():
+                self._storage.clear()
 
     def reset(self) -> None:
         """Drop all tokens, and keep the memory."""

@@ -10,6 +10,7 @@ from vkattn.dtypes import INT32, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime.device import Device
 from vkattn.runtime.graph import Graph
+from vkattn.runtime.taint import Taint
 
 
 class CacheLengths:
@@ -24,21 +25,25 @@ class CacheLengths:
         self._bounds: HostArray = np.zeros(batch, np.int64)  # with `_added_to_all`, never less than the lengths
         self._added_to_all = 0  # kept apart, so that a decode step does no array arithmetic
         self._exact = True
-        self._overflowed = False
+        self._overflowed = False  # for certain
+        self._overflow: Taint | None = None  # of the replayed appends that may have found no room
 
     def read(self) -> HostArray:
         if not self._exact:
             with self.device.unobserved():
-                self.with_flag.buffer.guards = ()  # the lengths are right even after an overflow
-                stored = self.with_flag.numpy()
+                flagged = self.with_flag  # the lengths are right even after an overflow
+                stored = self.device.download(flagged.buffer, 0, flagged.size, INT32, tainted=True)
+            if stored[-1]:
+                self._overflowed = True
+            else:
+                self._forget_overflow()
             self._set(stored[:-1], exact=True)
-            self._overflowed = bool(stored[-1])
         return self._bounds + self._added_to_all
 
     def write(self, lengths: HostArray) -> None:
         self.device.upload(self.with_flag.buffer, 0, np.append(lengths, 0), INT32)
         self._set(lengths, exact=True)
-        self._overflowed = False
+        self._forget_overflow()
 
     def longest_after(self, counts: int | HostArray) -> int:
         """A bound on the longest length once `counts` are appended."""
@@ -64,11 +69,11 @@ class CacheLengths:
             raise
         if graph is not None:
             self.join(graph)
-            graph.before_replay(lambda: self._advance(counts, exact=exact))
+            graph.before_replay(lambda: self._follow_replay(counts, exact=exact))
             graph.after_failed_replay(lambda: self._advance(counts, exact=False))
 
     def join(self, graph: Graph) -> None:
-        """A graph is tied to the memory that the cache has now, and must tell when that ran out."""
+        """A graph is tied to the memory that the cache has now."""
         capacity = self.capacity
 
         def refuse_if_grown() -> None:
@@ -76,16 +81,32 @@ class CacheLengths:
                 raise InvalidArgumentError("the KVCache has grown since this graph was captured; capture it again")
 
         graph.before_replay(refuse_if_grown)
-        graph.guard_results(self.raise_if_overflowed)
 
     def raise_if_overflowed(self) -> None:
-        if self.longest_bound > self.capacity:
-            self.read()
-        if self._overflowed:
-            raise InvalidArgumentError(
+        if self._overflow is not None:
+            self._overflow.raise_if_it_stands()
+
+    def _follow_replay(self, counts: int | HostArray, *, exact: bool) -> Taint | None:
+        """A replay can neither grow the cache nor raise, so an append that may find no room taints the cache."""
+        self._advance(counts, exact=exact)
+        if self.longest_bound <= self.capacity:
+            return None
+        if self._overflow is None:
+            message = (
                 f"a replayed step found the KVCache full at {self.capacity:,} tokens, so its results lack the new "
                 "ones; truncate or reset the cache, and give it a larger capacity before capturing"
             )
+            self._overflow = Taint(self.device.taints, message, self._confirm_overflow)
+        return self._overflow
+
+    def _confirm_overflow(self) -> None:
+        if not self._overflowed:
+            self.read()
+
+    def _forget_overflow(self) -> None:
+        overflow, self._overflow, self._overflowed = self._overflow, None, False
+        if overflow is not None:
+            overflow.lift()
 
     def _advance(self, counts: int | HostArray, *, exact: bool) -> None:
         """Follow an append of `counts` tokens, or of at most that many."""

@@ -55,6 +55,12 @@ class CacheStorage:
             for keys in (1, _REFERENCE_SAMPLES)
         )
 
+    def clear(self) -> None:
+        """No slot is in use any more, so it no longer matters where their tokens came from."""
+        for tensor in (self.k, self.v, self.key_reference, self.first_keys):
+            if tensor is not None:
+                tensor.buffer.taints = ()
+
     def grow(self, slots: int, used: int) -> None:
         """Move to new memory of `slots` slots, with the first `used` of each item."""
         old = (self.k, self.v)

@@ -86,7 +86,7 @@ def multihead_attention(
         check_size(name, array, device)
 
     with device.operation():
-        result = out if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
+        result = out.discarded() if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
         if result.size:
             tensors: dict[str, Tensor] = {}
             for name, array in arrays.items():  # self-attention uploads its one input once

@@ -35,7 +35,7 @@ def linear(
     device = result_device(None, inputs, out, shape, source.dtype, like="x")
     tokens = math.prod(shape[:-1])
     with device.operation():
-        result = out if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
+        result = out.discarded() if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
         if tokens:
             matrix = dense_on(source, device, "x").reshape(tokens, w.shape[1])
             vector = None if addend is None else dense_on(addend, device, "bias")

@@ -192,7 +192,7 @@ class VulkanDispatcher(Dispatcher):
 
     def _arguments(self, dispatch: Dispatch, views: list[object]) -> tuple[Any, ...]:
         """Those of `CommandBuffer.dispatch`. The caller holds `views` until the command is queued."""
-        kernel, resources, push, groups, _ = dispatch
+        kernel, resources, push, groups, _, _ = dispatch
         pipeline = self._pipelines.get(kernel)
         writes, since = pipeline.written, self._after_barrier
         self._number = number = self._number + 1
