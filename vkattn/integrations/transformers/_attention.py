@@ -1,12 +1,11 @@
 """The attention function that models call. It means what their `eager` one does."""
 
-import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 
-from vkattn import Device, InvalidArgumentError, UnsupportedError, attention
+from vkattn import Device, InvalidArgumentError, UnsupportedError, attention, to_device
 from vkattn.integrations._torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
@@ -29,6 +28,7 @@ class Settings(NamedTuple):
     ignored: frozenset[str]
 
 
+@torch.compiler.disable
 def attend(
     settings: Settings,
     module: torch.nn.Module,
@@ -70,14 +70,27 @@ def attend(
     if dropped:
         visibility = visibility.behind(dropped, queries, keys)
         bias = None if bias is None else pad_keys(bias, dropped, keys, 0)
-    options = visibility.options(queries, dropped + keys)
-    options |= dict(bias=bias, scale=scaling, softcap=softcap, sinks=sinks, layout="bshd", kernel=settings.kernel)
+    options: dict[str, Any] = dict(scale=scaling, softcap=softcap, sinks=sinks, layout="bshd", kernel=settings.kernel)
+    rows = visibility.masked_rows
     if cache is not None:
-        compute = functools.partial(cache.attend, autocast(query).transpose(1, 2), **options)
+        q, operands = autocast(query).transpose(1, 2), []
     else:
         batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]  # learned queries are shared by a batch
-        q, k, v = (autocast(states).expand(batch, -1, -1, -1).transpose(1, 2) for states in (query, key, value))
-        compute = functools.partial(attention, q, k, v, device=settings.device, **options)
+        q, *operands = (autocast(states).expand(batch, -1, -1, -1).transpose(1, 2) for states in (query, key, value))
+        options["device"] = settings.device
+
+    def compute() -> torch.Tensor:
+        run: Callable[..., torch.Tensor] = attention if cache is None else cache.attend
+        read_twice = rows is not None and q.dtype != torch.float64
+        stored = [to_device(states, settings.device) for states in operands] if read_twice else operands
+        out = run(q, *stored, bias=bias, **visibility.options(queries, dropped + keys), **options)
+        if rows is None:
+            return out
+        # Eager's mask is finite, so a query with no key to see, such as padding, weighs all keys alike. Some models
+        # go on to use that result.
+        lowest = pad_keys(torch.tensor([torch.finfo(torch.float32).min]), dropped, keys, -torch.inf)
+        return torch.where(rows[:, :, None, None], run(q[:, :1], *stored, mask=lowest, causal=False, **options), out)
+
     return forward_only("vkattn's attention", compute, query, key, value, visibility.mask, bias, sinks), None
 
 
@@ -97,6 +110,8 @@ def _refuse_unsupported(
             continue
         if eager_reads is not None and name in eager_reads:
             matters = True
+        elif name == "indices":  # of sparse attention. A model that eager can run puts them in its mask too
+            matters = eager_reads is None or not masked
         elif name.endswith(_MODEL_INPUTS):
             matters = name in ("cu_seq_lens_q", "cu_seq_lens_k") and len(value) > 2 and not masked
         else:  # a tensor may take the place of a mask that the model makes only for eager

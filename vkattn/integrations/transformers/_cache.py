@@ -20,6 +20,7 @@ class DeviceCache(Cache):
         capacity: The most tokens per item. Without it the cache grows.
         device: By default `default_device()`.
         config: The model's, which says what each layer keeps. By default, that of the first model to use the cache.
+        offloading: Only False. Some models make another cache of this class, with `DynamicCache`'s arguments.
     """
 
     def __init__(
@@ -29,7 +30,10 @@ class DeviceCache(Cache):
         capacity: int | None = None,
         device: Device | None = None,
         config: PreTrainedConfig | None = None,
+        offloading: bool = False,
     ) -> None:
+        if offloading:
+            raise UnsupportedError("offloading is True, but a DeviceCache stays on the device; use a DynamicCache")
         self._storage, self._config = Storage(dtype, capacity, device), config
         super().__init__(layer_class_to_replicate=self._storage.layer)
         self.reset()
@@ -50,7 +54,7 @@ class DeviceCache(Cache):
         if self._config is not None:
             self._lay_out(self._config)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def _lay_out_for_caller(self) -> None:
         model, pair = _callers(self)
         if model is None:

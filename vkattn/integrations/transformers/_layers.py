@@ -115,6 +115,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
         )
         self.is_initialized = True
 
+    @torch.compiler.disable
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:

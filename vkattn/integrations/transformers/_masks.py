@@ -23,6 +23,7 @@ class Visibility(NamedTuple):
     q_offset: int = 0
     left: int | None = None
     right: int | None = None
+    masked_rows: torch.Tensor | None = None  # bool [B,Lq]: the queries that this leaves no key, if there are any
 
     def options(self, queries: int, keys: int) -> dict[str, Any]:
         """As arguments of `attention`, without the bounds that hide nothing."""
@@ -45,7 +46,7 @@ class Visibility(NamedTuple):
             mask = torch.ones(keys, dtype=torch.bool)
         if mask is not None:
             mask = pad_keys(mask, hidden, keys, False if mask.dtype == torch.bool else -torch.inf)
-        return Visibility(mask, self.q_offset + hidden, left, self.right)
+        return self._replace(mask=mask, q_offset=self.q_offset + hidden, left=left)
 
 
 def pad_keys(term: torch.Tensor, count: int, keys: int, value: float) -> torch.Tensor:
@@ -73,11 +74,12 @@ def visibility_of(mask: torch.Tensor, queries: int, keys: int) -> Visibility:
     return Visibility(mask if mask.dtype == torch.bool or mask.is_floating_point() else mask.float())
 
 
+@torch.compiler.disable
 def make_mask(batch_size: int, q_length: int, kv_length: int, **keywords: Any) -> torch.Tensor | None:
     """What `eager_mask` returns."""
     refuse_own_attention(keywords.get("config"))
     keywords |= dict(batch_size=batch_size, q_length=q_length, kv_length=kv_length)
-    if torch.compiler.is_compiling() or torch.device(keywords.get("device", "cpu")).type != "cpu":
+    if torch.device(keywords.get("device", "cpu")).type != "cpu":
         return masking_utils.eager_mask(**keywords)
     if keywords.get("allow_is_bidirectional_skip") and masking_utils.eager_mask(**keywords | {"q_length": 0}) is None:
         return None
@@ -88,9 +90,9 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, **keywords: Any) -
     visibility = _band(keywords)
     if visibility is None:
         visible = masking_utils.sdpa_mask(**keywords)
-        if visible.shape[1] != 1 or not visible.any(-1).all():  # under eager's finite mask, such a row sees every key
+        if visible.shape[1] != 1:
             return masking_utils.eager_mask(**keywords)
-        visibility = Visibility(visible)
+        visibility = Visibility(visible, masked_rows=_if_any(~visible[:, 0].any(-1)))
     mask: _LazyMask = _LazyMask.shaped((batch_size, 1, q_length, kv_length), keywords.get("dtype", torch.float32))
     mask.visibility, mask.make = visibility, functools.partial(masking_utils.eager_mask, **keywords)
     return mask
@@ -108,17 +110,26 @@ def _band(keywords: dict[str, Any]) -> Visibility | None:
     elif size:
         windows = (Visibility(None, q_offset, size - 1, 0), Visibility(None, q_offset, size, size))
         band = next((window for window in windows if _is_window(window, keywords)), None)
-    if band is None or keywords.get("attention_mask") is None:
-        return band
-    keys, first = keywords["kv_length"], keywords["kv_offset"]
-    real = masking_utils.prepare_padding_mask(keywords["attention_mask"], keys, first)
-    if real.dtype != torch.bool or real.ndim != 2 or len(real) != keywords["batch_size"]:
+    return None if band is None else _with_padding(band, keywords)
+
+
+def _with_padding(band: Visibility, keywords: dict[str, Any]) -> Visibility | None:
+    batch, keys, first = keywords["batch_size"], keywords["kv_length"], keywords["kv_offset"]
+    real = masking_utils.prepare_padding_mask(keywords.get("attention_mask"), keys, first)
+    if real is not None and (real.dtype != torch.bool or real.ndim != 2 or len(real) != batch):
         return None
-    real = real[:, first : first + keys]
-    reach = keys if band.right is None else max(q_offset + keywords["q_length"] + band.right, 0)
-    if real[:, :reach].all():
-        return band
-    return band._replace(mask=real[:, None, None]) if real.any(-1).all() else None
+    real = torch.ones(batch, keys, dtype=torch.bool) if real is None else real[:, first : first + keys]
+    positions = torch.arange(keywords["q_length"]) + band.q_offset
+    starts = torch.zeros_like(positions) if band.left is None else (positions - band.left).clamp(0, keys)
+    stops = torch.full_like(positions, keys) if band.right is None else (positions + band.right + 1).clamp(0, keys)
+    real_before = torch.nn.functional.pad(real.cumsum(-1), (1, 0))
+    seen = real_before[:, stops] - real_before[:, starts]
+    hides_nothing = bool((seen == stops - starts).all())
+    return band._replace(mask=None if hides_nothing else real[:, None, None], masked_rows=_if_any(seen == 0))
+
+
+def _if_any(rows: torch.Tensor) -> torch.Tensor | None:
+    return rows if rows.any() else None
 
 
 def _is_window(window: Visibility, keywords: dict[str, Any]) -> bool:

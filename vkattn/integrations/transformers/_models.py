@@ -18,7 +18,7 @@ def names_eager_reads(layer_class: type) -> frozenset[str] | None:
     forward = inspect.unwrap(getattr(layer_class, "forward", layer_class))
     if not inspect.isfunction(forward):
         return None
-    named = (forward.__globals__.get(name) for name in forward.__code__.co_names if "eager_attention" in name)
+    named = (value for name, value in forward.__globals__.items() if "eager_attention" in name)
     codes = [inspect.unwrap(function).__code__ for function in named if inspect.isfunction(function)]
     if not codes:
         return None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._dynamo
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad")
 _NEED_NO_VALUES = {
@@ -16,6 +17,11 @@ _NEED_NO_VALUES = {
 
 class StandIn(torch.Tensor):
     """It has a shape and a dtype. Any operation that needs more gets `materialize()` in its place."""
+
+    def __init_subclass__(cls) -> None:
+        # Otherwise `torch.compile` takes one for an input of its graph, and looks at storage that holds no values.
+        if hasattr(torch._dynamo.config, "nontraceable_tensor_subclasses"):
+            torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
     @classmethod
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype) -> Any:
