@@ -64,3 +64,22 @@ def assert_logits_match(got, want, inputs=None):
     assert got.shape == want.shape and got.isfinite().all()
     real = ... if inputs is None else inputs["attention_mask"].bool()
     assert (got - want)[real].abs().max() <= 1e-3
+
+
+def tiny_model(model_type, auto="AutoModelForCausalLM", **overrides):
+    """The sweep's instance of that architecture, on vkattn."""
+    import transformers
+
+    from tools.transformers_sweep import tiny
+
+    config = next(tiny.configs(model_type, is_decoder=auto == "AutoModelForCausalLM", **overrides))
+    return tiny.randomize(getattr(transformers, auto).from_config(config, attn_implementation="vkattn").eval())
+
+
+def prompts(tokens=12, padding=3, side="left"):
+    """Two, of which the second is padded."""
+    import torch
+
+    ids = torch.randint(3, 60, (2, tokens), generator=torch.Generator().manual_seed(1))
+    ids[1, slice(padding) if side == "left" else slice(tokens - padding, None)] = 0
+    return dict(input_ids=ids, attention_mask=(ids != 0).long())

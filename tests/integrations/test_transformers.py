@@ -99,13 +99,27 @@ def test_a_sliding_window_holds_without_a_mask(queries):
 def test_what_would_change_the_result_is_refused_by_name():
     inputs, tensor = qkv(8, 8), torch.tensor([0, 4, 8])
     refused = dict.fromkeys(["head_mask", "indices", "cu_seq_lens_q", "something_new"], tensor)
-    for name, value in (refused | dict(dropout=0.1, output_attentions=True)).items():
+    for name, value in (refused | dict(dropout=0.1, output_attentions=True, logit_cap=30.0)).items():
         with pytest.raises(vkattn.UnsupportedError, match=name):
             attend(*inputs, **{name: value})
     harmless = dict(position_ids=tensor, cache_position=tensor, use_cache=True, head_mask=None, output_attentions=False)
     assert_gives(attend(*inputs, **harmless), inputs, causal=True)
     vkattn.integrations.transformers.register("lenient", ignore=["something_new"])
     assert_gives(attend(*inputs, name="lenient", something_new=tensor), inputs, causal=True)
+
+
+@pytest.mark.parametrize("name", ["s_aux", "sinks"])
+def test_sinks_have_two_names(name):
+    inputs, sinks = qkv(8, 8), torch.tensor([-1.0, 0, 1, 2])
+    assert_gives(attend(*inputs, **{name: sinks}), inputs, causal=True, sinks=sinks.numpy())
+    with pytest.raises(vkattn.InvalidArgumentError, match="one of them"):
+        attend(*inputs, sinks=sinks, s_aux=-sinks)
+
+
+def test_causality_is_never_guessed():
+    inputs = qkv(8, 8)
+    out, _ = transformers.AttentionInterface()["vkattn"](SimpleNamespace(), *inputs, None)
+    assert_gives(out.transpose(1, 2), inputs)
 
 
 def test_a_model_with_attention_of_its_own_is_refused():

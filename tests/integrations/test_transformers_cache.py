@@ -1,0 +1,109 @@
+"""`DeviceCache` shows a model what its default cache would."""
+
+import copy
+
+import pytest
+from language_models import MARKS, assert_logits_match, generate, prompts, tiny_model, transformers_or_skip, using
+
+import vkattn
+
+pytestmark = MARKS
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _libraries():
+    global torch, transformers, DeviceCache
+    torch, transformers, DeviceCache = transformers_or_skip()
+    with torch.no_grad():
+        yield
+
+
+def in_chunks(model, cache, stops=(8, 9, 12)):
+    ids, mask = prompts().values()
+    spans = zip((cache.get_seq_length(), *stops), stops, strict=False)
+    return torch.cat(
+        [model(ids[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits for a, b in spans], 1
+    )
+
+
+def by_default(model, **options):
+    want = in_chunks(using(model, "eager"), transformers.DynamicCache(config=model.config), **options)
+    using(model, "vkattn")
+    return want
+
+
+@pytest.mark.parametrize("name", ["moshi", "mistral", "llama4_text", "qwen3_5_text", "falcon_h1"])
+def test_windows_and_recurrent_layers(name):
+    model = tiny_model(name)
+    assert_logits_match(in_chunks(model, DeviceCache()), by_default(model))
+
+
+@pytest.mark.parametrize("name", ["moshi", "qwen3_5_text", "falcon_h1"])
+@pytest.mark.parametrize("options", [dict(num_beams=2), dict(prompt_lookup_num_tokens=2)], ids=["beams", "speculation"])
+def test_search_and_rollback(name, options):
+    model, inputs = tiny_model(name), dict(input_ids=torch.tensor([[5, 6, 7, 8, 5, 6, 7, 5]]))
+    got = generate(model, inputs, past_key_values=DeviceCache(), eos_token_id=None, **options)
+    want = generate(using(model, "eager"), inputs, eos_token_id=None, **options)
+    assert_logits_match(torch.stack(got.logits), torch.stack(want.logits))
+
+
+@pytest.mark.parametrize("name", ["moshi", "qwen3_5_text", "falcon_h1"])
+def test_a_copy_shares_nothing(name):
+    model, cache = tiny_model(name), DeviceCache()
+    in_chunks(model, cache, stops=[8])
+    for each in (copy.deepcopy(cache), cache):
+        assert_logits_match(in_chunks(model, each, stops=[9, 12]), by_default(model)[:, 8:])
+
+
+def test_after_a_reset_it_serves_another_model():
+    cache = DeviceCache()
+    for model in map(tiny_model, ("qwen3_5_text", "moshi", "llama")):
+        assert_logits_match(in_chunks(model, cache), by_default(model))
+        cache.reset()
+
+
+def test_a_config_lays_it_out_before_any_model_runs():
+    config = tiny_model("gemma2").config
+    assert DeviceCache(config=config).is_sliding == [True, False, True, False]
+
+
+def test_tokens_written_by_hand_come_under_the_window():
+    model, source, cache = tiny_model("moshi"), transformers.DynamicCache(), DeviceCache()
+    in_chunks(model, source, stops=[8])
+    for index, layer in enumerate(source.layers):
+        cache.update(layer.keys, layer.values, index)
+    assert_logits_match(in_chunks(model, cache, stops=[9, 12]), by_default(model)[:, 8:])
+
+
+def test_a_window_holds_under_another_implementation():
+    model = tiny_model("moshi")
+    want = by_default(model)
+    with pytest.warns(RuntimeWarning, match="downloads them"):
+        assert_logits_match(in_chunks(using(model, "eager"), DeviceCache()), want)
+
+
+def test_a_compiled_model_finds_its_window():
+    model = tiny_model("moshi")
+    assert_logits_match(in_chunks(torch.compile(model, backend="eager"), DeviceCache()), by_default(model))
+
+
+def test_a_step_of_a_hybrid_model_uploads_only_its_token(device):
+    model, cache = tiny_model("qwen3_5_text"), DeviceCache()
+    for tokens in (40, 1, 1):
+        before = device.statistics().bytes_uploaded
+        model(torch.ones(1, tokens, dtype=torch.long), past_key_values=cache)
+    layers, heads_of_q_k_v, head_bytes = model.config.layer_types.count("full_attention"), 4 + 2 + 2, 16 * 4
+    assert device.statistics().bytes_uploaded - before == layers * heads_of_q_k_v * head_bytes > 0
+
+
+def test_a_write_that_would_be_lost_is_refused():
+    cache = DeviceCache()
+    keys, _ = cache.update(*torch.ones(2, 1, 1, 3, 8), 0)
+    for write in (keys.zero_, lambda: keys.__setitem__(0, 0), lambda: setattr(cache.layers[0], "keys", torch.ones(1))):
+        with pytest.raises(vkattn.UnsupportedError, match="cannot be overwritten"):
+            write()
+
+
+def test_cross_attention_needs_a_pair():
+    with pytest.raises(vkattn.InvalidArgumentError, match=r"EncoderDecoderCache\(DeviceCache\(\), DeviceCache\(\)\)"):
+        generate(tiny_model("bart", "AutoModelForSeq2SeqLM"), prompts(), past_key_values=DeviceCache())

@@ -1,0 +1,107 @@
+"""A model gets eager's mask, and attention skips it only where that changes nothing."""
+
+import pytest
+from language_models import MARKS, prompts, shaders_ran, tiny_model, transformers_or_skip, using
+
+import vkattn
+
+pytestmark = MARKS
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _libraries():
+    global torch, transformers
+    torch, transformers, _ = transformers_or_skip()
+    with torch.no_grad():
+        yield
+
+
+def assert_like_eager(model, run):
+    """On every token, padding too."""
+    with shaders_ran(at_least=2):
+        got = run(using(model, "vkattn"))
+    torch.testing.assert_close(got, run(using(model, "eager")), atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_may_trim_its_queries_and_its_mask():
+    model = tiny_model("gemma4_text", layer_types=["sliding_attention", "full_attention"] * 2)
+    assert_like_eager(model, lambda model: model(**prompts(padding=0), logits_to_keep=4).logits)
+
+
+def test_a_decoder_that_its_config_makes_bidirectional():
+    model = tiny_model("llama")
+    model.config.is_causal = False
+    for padding in (0, 3):
+        assert_like_eager(model, lambda model, padding=padding: model(**prompts(padding=padding)).logits)
+
+
+def test_no_mask_means_what_it_does_to_eager():
+    model = tiny_model("qwen2")
+    assert_like_eager(
+        model, lambda model: model(prompts()["input_ids"], attention_mask={"full_attention": None}).logits
+    )
+
+
+def test_packed_sequences_do_not_see_each_other():
+    inputs = dict(input_ids=prompts()["input_ids"], position_ids=torch.arange(12)[None] % 7, use_cache=False)
+    for name in ("llama", "mistral"):
+        assert_like_eager(tiny_model(name), lambda model: model(**inputs).logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss", "llama4_text"])
+def test_any_padding(name):
+    inputs = prompts(tokens=20, padding=4)
+    inputs["attention_mask"][0, 7:15] = 0  # longer than a window
+    model = tiny_model(name)
+    assert_like_eager(model, lambda model: model(**inputs).logits)
+    inputs["attention_mask"][1] = 0
+    assert_like_eager(model, lambda model: model(**inputs).logits)
+
+
+def test_a_mask_that_the_model_writes_into_is_applied_as_written():
+    def hide_a_key(layer, arguments, keywords):
+        keywords["attention_mask"][:, :, 2:, 1] = -torch.inf
+
+    model = tiny_model("llama")
+    plain = model(**prompts(padding=0)).logits
+    model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    assert not torch.allclose(model(**prompts(padding=0)).logits, plain, atol=1e-2)
+    assert_like_eager(model, lambda model: model(**prompts(padding=0)).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "padding", "side"),
+    [
+        ("llama", "AutoModel", 0, "left"),
+        ("llama", "AutoModel", 30, "left"),
+        ("llama", "AutoModel", 30, "right"),
+        ("mistral", "AutoModel", 30, "left"),
+        ("bert", "AutoModel", 30, "right"),
+        ("modernbert", "AutoModel", 30, "right"),
+    ],
+)
+def test_common_masks_are_not_uploaded_whole(device, name, auto, padding, side):
+    model, inputs = tiny_model(name, auto), prompts(200, padding, side)
+    model(**inputs)  # self-tests upload too
+    before = device.statistics().bytes_uploaded
+    model(**inputs)
+    config = model.config
+    heads = config.num_attention_heads + 2 * getattr(config, "num_key_value_heads", config.num_attention_heads)
+    per_layer = (device.statistics().bytes_uploaded - before) / config.num_hidden_layers
+    assert 0 <= per_layer - 2 * 200 * heads * 16 * 4 <= (2048 if padding else 0)  # a dense mask has 80,000 elements
+
+
+def test_a_causal_mask_takes_no_memory():
+    config, tokens = tiny_model("llama").config, 1 << 20
+    embeds = torch.zeros(1, 1, 1).expand(1, tokens, 1)
+    mask = transformers.masking_utils.create_causal_mask(config, embeds, torch.ones(1, tokens), None)
+    assert (mask.shape, mask.dtype) == ((1, 1, tokens, tokens), torch.float32)  # 4 TiB
+
+
+def test_a_compiled_model_matches_eager():
+    assert_like_eager(tiny_model("llama"), lambda model: torch.compile(model, backend="eager")(**prompts()).logits)
+
+
+def test_a_table_of_attention_classes_is_refused_by_name():
+    with pytest.raises(vkattn.UnsupportedError, match="GitSelfAttention layers compute attention themselves"):
+        tiny_model("git")
