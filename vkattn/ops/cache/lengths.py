@@ -1,5 +1,6 @@
 """The lengths of a KV cache. The device holds them; the host follows along, so that it seldom has to ask."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -69,7 +70,7 @@ class CacheLengths:
             raise
         if graph is not None:
             self.join(graph)
-            graph.before_replay(lambda: self._follow_replay(counts, exact=exact))
+            graph.before_replay(functools.partial(self._follow_replay, counts, exact))
             graph.after_failed_replay(lambda: self._advance(counts, exact=False))
 
     def join(self, graph: Graph) -> None:
@@ -86,7 +87,7 @@ class CacheLengths:
         if self._overflow is not None:
             self._overflow.raise_if_it_stands()
 
-    def _follow_replay(self, counts: int | HostArray, *, exact: bool) -> Taint | None:
+    def _follow_replay(self, counts: int | HostArray, exact: bool) -> Taint | None:
         """A replay can neither grow the cache nor raise, so an append that may find no room taints the cache."""
         self._advance(counts, exact=exact)
         if self.longest_bound <= self.capacity:

@@ -50,12 +50,19 @@ _pack = DESCRIPTOR.pack
 
 
 class VulkanRecording(Recording):
-    def __init__(self, replay: Callable[[], None], used: list[object]) -> None:
-        self._replay = replay
+    def __init__(
+        self, dispatcher: "VulkanDispatcher", command_buffers: list[CommandBuffer], barriers: int, used: list[object]
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._command_buffers = command_buffers
+        self._barriers = barriers
         self._used = used
 
     def submit(self) -> None:
-        self._replay()
+        dispatcher = self._dispatcher
+        dispatcher._after_barrier = _UNKNOWN
+        dispatcher._barriers += self._barriers
+        dispatcher._queue.replay(self._command_buffers)
 
 
 class VulkanDispatcher(Dispatcher):
@@ -142,7 +149,7 @@ class VulkanDispatcher(Dispatcher):
                 barriers += barrier
                 batches[-1].append((CommandBuffer.dispatch, (barrier, *self._arguments(dispatch, used)[1:])))
         command_buffers = [CommandBuffer(self.context, replayed=True).encode(batch) for batch in batches]
-        return VulkanRecording(functools.partial(self._replay, command_buffers, barriers), [used, batches])
+        return VulkanRecording(self, command_buffers, barriers, [used, batches])
 
     def flush(self) -> None:
         self._queue.flush()
@@ -184,11 +191,6 @@ class VulkanDispatcher(Dispatcher):
 
     def _copy_image(self, image: VulkanImage, buffer: VulkanBuffer, *, to_image: bool) -> None:
         self._queue.add((CommandBuffer.copy_image, (image.raw, buffer.raw, image.stored_extent, to_image)))
-
-    def _replay(self, command_buffers: list[CommandBuffer], barriers: int) -> None:
-        self._after_barrier = _UNKNOWN
-        self._barriers += barriers
-        self._queue.replay(command_buffers)
 
     def _arguments(self, dispatch: Dispatch, views: list[object]) -> tuple[Any, ...]:
         """Those of `CommandBuffer.dispatch`. The caller holds `views` until the command is queued."""
