@@ -17,7 +17,10 @@ from vkattn.integrations._sdpa import scaled_dot_product_attention
 from vkattn.ops.attention.api import attention
 from vkattn.ops.attention.merge import merge_states
 from vkattn.ops.cache.api import KVCache
+from vkattn.ops.layers.embedding import embedding
 from vkattn.ops.layers.multihead import multihead_attention
+from vkattn.ops.layers.norms import layer_norm, rms_norm
+from vkattn.ops.layers.rope import rope
 from vkattn.ops.linear.api import linear
 from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
@@ -39,9 +42,13 @@ __all__ = [
     "attention",
     "default_device",
     "devices",
+    "embedding",
+    "layer_norm",
     "linear",
     "merge_states",
     "multihead_attention",
+    "rms_norm",
+    "rope",
     "scaled_dot_product_attention",
     "to_device",
 ]

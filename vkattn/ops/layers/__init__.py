@@ -1,1 +1,1 @@
-"""Whole layers, made of the other operations."""
+"""The layers of a transformer that lie around attention and `linear`, and a whole attention layer."""

@@ -1,0 +1,71 @@
+"""What the public functions of the layers share: remembering a call, and delivering its result."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from vkattn.core import prepared
+from vkattn.core.arguments import integer_array, result_device
+from vkattn.core.arrays import Array, ArrayLike, deliver, resident, unexpanded
+from vkattn.core.tensor import Shape, Tensor
+from vkattn.dtypes import INT32, DType, device_dtype
+from vkattn.errors import InvalidArgumentError
+from vkattn.ops.layers.rows import copy_rows, has_adjacent_columns, with_adjacent_columns
+from vkattn.runtime.device import Device
+
+
+def remembered(function: Callable[..., Any], first: ArrayLike, *rest: Any) -> Any:
+    """`function(first, *rest)`, as a prepared call if its result is a `Tensor` like `first`."""
+    if not isinstance(first, Tensor):
+        return function(first, *rest)
+    with first.device.operation():
+        return prepared.call(first.device, function, first, *rest)
+
+
+def produce(
+    write: Callable[[Tensor], None],
+    like: ArrayLike,
+    inputs: Mapping[str, Array | None],
+    shape: Shape,
+    dtype: DType,
+    out: ArrayLike,
+    device: Device | None,
+) -> ArrayLike:
+    """The result that `write` puts into a tensor, which is not empty and has adjacent columns.
+
+    `like` is the first of `inputs` as it was passed, and `dtype` is the result's on the host.
+    """
+    device = result_device(device, inputs, out, shape, dtype, like=next(iter(inputs)))
+    with device.operation():
+        in_place = isinstance(out, Tensor) and has_adjacent_columns(out)
+        result = out.discarded() if in_place else Tensor.empty(device, shape, device_dtype(dtype))
+        if result.size:
+            write(result)
+            if isinstance(out, Tensor) and not in_place:
+                copy_rows(result, out.discarded())
+    return deliver(result, like, dtype, out)
+
+
+def rows_on(array: Array, device: Device, name: str) -> Tensor:
+    """A float array on the device, with adjacent columns."""
+    return with_adjacent_columns(resident(array, device, name))
+
+
+def bounded_integers(name: str, value: ArrayLike, low: int, high: int) -> Array:
+    """Those on the device cannot be seen from here."""
+    array = integer_array(name, value)
+    if isinstance(array, np.ndarray) and array.size:
+        stored = unexpanded(array, dense_rows=False)
+        for extreme in (int(stored.min()), int(stored.max())):
+            if not low <= extreme <= high:
+                raise InvalidArgumentError(f"{name} holds {extreme}; each must be from {low:,} to {high:,}")
+    return array
+
+
+def integer_rows(array: Array, device: Device, name: str) -> Tensor:
+    """`bounded_integers` on the device, each as a row of its own."""
+    if isinstance(array, np.ndarray):
+        array = np.broadcast_to(unexpanded(array, dense_rows=False).astype(INT32), array.shape)
+    tensor = resident(array, device, name, dense_rows=False)
+    return tensor.view((*tensor.shape, 1), (*tensor.strides, 1))
