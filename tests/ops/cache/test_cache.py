@@ -311,3 +311,22 @@ def test_attending_after_a_ragged_append_takes_the_earlier_lengths_as_offsets(de
         rows = cache.attend(new_q, q_offset=before if before.any() else 0)
         for item, (start, count) in enumerate(zip(before, counts, strict=True)):
             assert_close(rows[item, :, :count], whole[item, :, start : start + count])
+
+
+@pytest.mark.parametrize("dtype", ["float16", once("q8_0")])
+def test_append_takes_either_layout(device, dtype):
+    """As many heads as tokens, so that only `layout` tells the two apart."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 2, 8, 32), np.float32)
+    plain, mixed = (vkattn.KVCache(2, 2, 32, dtype=dtype) for _ in range(2))
+    for start, layout in zip(range(0, 8, 2), ("bhsd", "bshd", "bshd", "bhsd"), strict=True):
+        new = [array[:, :, start : start + 2] for array in (k, v)]
+        plain.append(*new)
+        mixed.append(*(vkattn.to_device(each.swapaxes(1, layout.index("h"))) for each in new), layout=layout)
+    plain.append(k, v, [3, 5])
+    mixed.append(k.swapaxes(1, 2), v.swapaxes(1, 2), [3, 5], layout="bshd")
+    assert mixed.lengths.tolist() == [11, 13]
+    np.testing.assert_array_equal(mixed.attend(q[:, :, :1]), plain.attend(q[:, :, :1]))
+    with pytest.raises(vkattn.InvalidArgumentError, match=r"\(2, 2, 8, 32\); this cache takes \(2, tokens, 2, 32\)"):
+        mixed.append(k, v, layout="bshd")
+    with pytest.raises(vkattn.InvalidArgumentError, match="layout is 'sbhd'"):
+        mixed.append(k, v, layout="sbhd")

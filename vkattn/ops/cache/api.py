@@ -71,13 +71,13 @@ class KVCache:
         with self.device.operation():
             return self._lengths.read()
 
-    def append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike = None) -> None:
+    def append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike = None, *, layout: str = "bhsd") -> None:
         """Add k [B,Hk,S,D] and v [B,Hk,S,Dv]. `counts` says how many of the S tokens are real, per item: the first.
 
-        If they do not fit, this raises and the cache stays as it was.
+        With `layout="bshd"` they are [B,S,Hk,·]. If they do not fit, this raises and the cache stays as it was.
         """
         device, storage, lengths = self.device, self._storage, self._lengths
-        k, v = self._new_tokens(k, v)
+        k, v = self._new_tokens(k, v, layout)
         tokens = k.shape[2]
         if counts is not None:
             counts = item_integers("counts", counts, self.batch, 0, tokens)
@@ -161,19 +161,21 @@ class KVCache:
         sizes = f"batch={self.batch}, kv_heads={self.kv_heads}, head_dim={self.head_dim}, value_dim={self.value_dim}"
         return f"KVCache({sizes}, dtype={self.dtype!r}, capacity={self.capacity})"
 
-    def _new_tokens(self, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
-        """k and v, checked. Tensors like the last ones that passed need no second look."""
+    def _new_tokens(self, k: ArrayLike, v: ArrayLike, layout: str) -> tuple[Array, Array]:
+        """k and v, checked and in "bhsd" order. Tensors like the last ones that passed need no second look."""
         kinds = None
-        if isinstance(k, Tensor) and isinstance(v, Tensor):
-            kinds = (k.shape, k.dtype, k.device, v.shape, v.dtype, v.device)
+        if isinstance(k, Tensor) and isinstance(v, Tensor) and type(layout) is str:
+            kinds = (k.shape, k.dtype, k.device, v.shape, v.dtype, v.device, layout)
             if kinds == self._last_kinds:
-                return k, v
-        k, v = head_major(k, "k", "bhsd"), head_major(v, "v", "bhsd")
+                return (k, v) if layout == "bhsd" else (k.permute(0, 2, 1, 3), v.permute(0, 2, 1, 3))
+        k, v = head_major(k, "k", layout), head_major(v, "v", layout)
         tokens = k.shape[2]
         for name, array, size in (("k", k, self.head_dim), ("v", v, self.value_dim)):
             if array.shape != (self.batch, self.kv_heads, tokens, size):
-                wanted = f"({self.batch}, {self.kv_heads}, {'tokens' if name == 'k' else tokens}, {size})"
-                raise InvalidArgumentError(f"{name} has shape {array.shape}; this cache takes {wanted}")
+                sizes = (self.batch, self.kv_heads, "tokens" if name == "k" else tokens, size)
+                axes = ["bhsd".index(axis) for axis in layout]
+                shape, wanted = (", ".join(str(each[axis]) for axis in axes) for each in (array.shape, sizes))
+                raise InvalidArgumentError(f"{name} has shape ({shape}); this cache takes ({wanted})")
             check_size(name, array, self.device)
         if k.dtype != v.dtype:
             raise InvalidArgumentError(f"v is {v.dtype} and k is {k.dtype}; convert them to one dtype")
