@@ -135,10 +135,9 @@ def check_out(out: ArrayLike, shape: Shape, dtype: DType, inputs: Mapping[str, o
     array = as_array(out, "out")
     if array.shape != shape or array.dtype != dtype:
         raise InvalidArgumentError(f"out is {array.dtype} {array.shape}, but the result is {dtype} {shape}")
-    if isinstance(array, np.ndarray):
-        repeats = any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True))
-        if not array.flags.writeable or (repeats and array.size):
-            raise InvalidArgumentError("out is read-only or broadcast; pass a writable array")
+    repeats = any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True))
+    if (isinstance(array, np.ndarray) and not array.flags.writeable) or (repeats and array.size):
+        raise InvalidArgumentError("out is read-only or broadcast; pass a writable array")
     for name, other in inputs.items():
         if _overlap(array, other):
             raise InvalidArgumentError(f"out overlaps {name}; pass an array of its own")

@@ -20,7 +20,7 @@ layout(push_constant) uniform Parameters {
 VECTOR_INPUT(0, x, X_FORMAT)
 layout(binding = 1) readonly buffer Positions { int positions[]; };
 layout(binding = 2) readonly buffer Frequencies { uint frequencies[]; };
-layout(binding = 2) readonly buffer Rates { uvec4 rates[]; };
+layout(binding = 2) readonly buffer FrequencyQuads { uvec4 frequency_quads[]; };
 VECTOR_OUTPUT(3, result, X_FORMAT)
 
 uvec2 rate_of_pair(uint first, uint i) {
@@ -28,7 +28,7 @@ uvec2 rate_of_pair(uint first, uint i) {
         uint index = p.frequencies_offset + first + i;
         return rate_of(LOAD_ELEMENT(frequencies, FREQUENCY_FORMAT, index));
     }
-    uvec4 two = rates[p.frequencies_offset / 4 + first / 2 + i / 2];
+    uvec4 two = frequency_quads[p.frequencies_offset / 4 + first / 2 + i / 2];
     return (WIDTH == 1 ? first : i) % 2 == 0 ? two.xy : two.zw;
 }
 

@@ -55,7 +55,9 @@ def test_views_in_and_out(device, margin, order, out_order):
         assert out.surroundings_are_intact()
 
 
-@pytest.mark.parametrize("limit", [("workgroup_count", 1), ("buffer_range", 32768), ("submission_work", 10**5)], ids=str)
+@pytest.mark.parametrize(
+    "limit", [("workgroup_count", 1), ("buffer_range", 32768), ("submission_work", 10**5)], ids=str
+)
 def test_work_is_split_to_fit_and_ids_on_the_device_are_clamped(make_device, limit):
     device = make_device(limits=dict([limit]))
     tall, wide = normal(300, 64), normal(5, 20_000)
