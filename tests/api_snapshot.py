@@ -165,6 +165,13 @@ def _kernels_of(variants):
     return dict.fromkeys(variant.partition(".")[0] for variant in variants)
 
 
+def declared_names(include):
+    """The macros, functions and constants that a shader gets from this include, and from those that it includes."""
+    text = include.read_text(encoding="utf-8")
+    names = set(re.findall(r"^(?:#define (?!VKATTN_)|const \w+ |\w+ (?=\w+\())(\w+)", text, re.M))
+    return names.union(*(declared_names(include.parent / name) for name in re.findall(r'#include "(.+)"', text)))
+
+
 def shaders(text):
     """In the name of a variant, * stands for its kernel."""
     found, variants = {}, {kernel: _listed(kernel) for kernel in _kernels_of(_listed())}
@@ -182,6 +189,8 @@ def shaders(text):
     for option in ("--path", "--precision"):
         found[option] = " ".join(word for word in words if _listed(option, word))
     found["includes"] = " ".join(sorted(path.name for path in (ROOT / "shaders" / "include").iterdir()))
+    for include in sorted((ROOT / "shaders" / "include").iterdir()):
+        found[f"names in {include.name}"] = " ".join(sorted(declared_names(include)))
     return found
 
 

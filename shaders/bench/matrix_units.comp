@@ -18,14 +18,14 @@ layout(binding = 2) writeonly buffer Sums { float sums[]; };  // [subgroups, M, 
 void main() {
     MatA left[A_TILES];
     MatB right[B_TILES];
-    MatSum products[A_TILES * B_TILES];
+    MatAcc products[A_TILES * B_TILES];
     REPEAT(i, A_TILES) coopMatLoad(left[i], a, i * M * K / 2, K / 2, ROW_MAJOR);
     REPEAT(j, B_TILES) coopMatLoad(right[j], b, j * N * K / 2, K / 2, COLUMN_MAJOR);
-    REPEAT(i, A_TILES * B_TILES) products[i] = MatSum(0);
+    REPEAT(i, A_TILES * B_TILES) products[i] = MatAcc(0);
     for (uint step = 0; step < p.steps; step++) {
         REPEAT(i, A_TILES * B_TILES) products[i] = coopMatMulAdd(left[i / B_TILES], right[i % B_TILES], products[i]);
     }
-    MatSum total = MatSum(0);
+    MatAcc total = MatAcc(0);
     REPEAT(i, A_TILES * B_TILES) total = total + products[i];
     coopMatStore(total, sums, (gl_WorkGroupID.x * gl_NumSubgroups + gl_SubgroupID) * M * N, N, ROW_MAJOR);
 }

@@ -33,7 +33,7 @@ void main() {
     barrier();
     MatA a;
     MatB b;
-    MatSum acc;
+    MatAcc acc;
     coopMatLoad(a, operand_indices, 0, K, ROW_MAJOR);
     coopMatLoad(b, operand_indices, 0, N, ROW_MAJOR);
     coopMatLoad(acc, acc_indices, 0, N, ROW_MAJOR);

@@ -1,5 +1,8 @@
-// Subgroup-scope cooperative matrices with fp32 sums. The including shader declares the constants M, N and K.
+// Subgroup-scope cooperative matrices with fp32 accumulators. The including shader declares the constants M, N and K.
 // Compiled with BF16 defined, the operands are bf16; otherwise fp16.
+//
+// to_operand rounds a float, and pack_operands a vec2 into one word. operands_of unpacks a word into an OperandPair,
+// and capped_operands rounds a non-negative vec2 to one, with neither element above `cap`.
 #ifndef VKATTN_MATRIX
 #define VKATTN_MATRIX
 #extension GL_KHR_cooperative_matrix : require
@@ -32,7 +35,8 @@
 
 #define MatA coopmat<Operand, gl_ScopeSubgroup, M, K, gl_MatrixUseA>
 #define MatB coopmat<Operand, gl_ScopeSubgroup, K, N, gl_MatrixUseB>
-#define MatSum coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
+#define MatAcc coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
+#define MatSum MatAcc  // another name, which users' shaders may have
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
 

@@ -22,4 +22,8 @@ float add_terms(float a, float b) {
 // An ALiBi slope that no distance makes overflow. At the bound, the nearest key already takes all the probability.
 float bounded_slope(float slope) { return abs(slope) > 1e29 ? sign(slope) * 1e29 : slope; }
 
+// Other names, which users' shaders may have.
+#define weight_of prob_of
+#define careful_tanh stable_tanh
+
 #endif

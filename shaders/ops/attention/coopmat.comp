@@ -40,7 +40,7 @@ void load_queries() {
 }
 
 void multiply_keys() {
-    REPEAT(i, ROW_TILES * SCORE_TILES) qk[i] = MatSum(0);
+    REPEAT(i, ROW_TILES * SCORE_TILES) qk[i] = MatAcc(0);
     DEPTH_LOOP(d, DEPTH_TILES) REPEAT(c, SCORE_TILES) {
         MatB keys;
         coopMatLoad(keys, tiles, c * N * KEY_STRIDE + d * K / 8, KEY_STRIDE, COLUMN_MAJOR);

@@ -124,7 +124,7 @@ void multiply_keys() {
     uvec4 operands[keys.length()];
     REPEAT(i, keys.length()) operands[i] = chunk_operands(keys[i]);
     REPEAT(c, SCORE_TILES) {
-        qk[c] = MatSum(0);
+        qk[c] = MatAcc(0);
         REPEAT(d, DEPTH_TILES) {
             MatB b;
             REPEAT(e, B_ROWS * B_COLUMNS) {

@@ -34,7 +34,7 @@ uint index_in(uvec4 place, uvec4 strides) {
 
 void main() {
     uint index = invocation_index();
-    uvec3 inner = grid_place(index, p.keys, p.queries);
+    uvec3 inner = grid_coords(index, p.keys, p.queries);
     uint key = inner.x, query = inner.y, head = inner.z % p.heads, item = inner.z / p.heads;
     if (item >= p.items) return;
     uvec4 place = uvec4(item, head, query, key);

@@ -72,7 +72,7 @@ shared Relayout relayout;
 uint relayout_row(uint e) { return gl_SubgroupID * M + matrix_row(lane_row_of(e)); }
 
 // To read an accumulator: begin_reading, then read_element for each element, before beginning another.
-void begin_reading(MatSum acc) {
+void begin_reading(MatAcc acc) {
     if (IN_REGISTERS) return;
     subgroupBarrier();
     coopMatStore(acc, relayout.acc, gl_SubgroupID * M * ACC_STRIDE, ACC_STRIDE, ROW_MAJOR);
@@ -97,8 +97,8 @@ void begin_reading(MatSum acc) {
     }
 
 // An accumulator with one factor along each row. Matrices of one type share a layout, so they multiply elementwise.
-MatSum row_factors(float factors[LANE_ROWS]) {
-    MatSum matrix;
+MatAcc row_factors(float factors[LANE_ROWS]) {
+    MatAcc matrix;
     if (IN_REGISTERS) {
         REPEAT(e, ELEMENTS) matrix[e] = factors[lane_row_of(e)];
     } else {

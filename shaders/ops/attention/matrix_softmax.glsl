@@ -4,9 +4,9 @@
 const uint PROB_TILES = SCORE_TILES / TILES_PER_OPERAND;
 const float PROB_CAP = 16384;  // the largest P on the fast path, within fp16
 
-MatSum qk[ROW_TILES * SCORE_TILES];
+MatAcc qk[ROW_TILES * SCORE_TILES];
 MatA probs[ROW_TILES * PROB_TILES];
-MatSum acc[ROW_TILES * COLUMN_TILES];
+MatAcc acc[ROW_TILES * COLUMN_TILES];
 float row_max[ROW_TILES * LANE_ROWS], row_sum[ROW_TILES * LANE_ROWS];  // a lane sums its own columns until the end
 float tile_sum[ROW_TILES * LANE_ROWS];
 
@@ -16,7 +16,7 @@ const uint USED_ROWS = LANE_ROWS / M_PER_BLOCK_ROWS;
 const uint USED_ELEMENTS = ELEMENTS / M_PER_BLOCK_ROWS;
 
 void begin_softmax() {
-    REPEAT(i, ROW_TILES * COLUMN_TILES) acc[i] = MatSum(0);
+    REPEAT(i, ROW_TILES * COLUMN_TILES) acc[i] = MatAcc(0);
     REPEAT(row, ROW_TILES * LANE_ROWS) {
         row_max[row] = LOWEST;
         row_sum[row] = 0;
@@ -74,7 +74,7 @@ void softmax_general_path(int tile, bool may_redo, float accumulated) {
             row_max[row] = new_max[h];
             row_sum[row] *= rescale[h];
         }
-        MatSum factors = row_factors(rescale);
+        MatAcc factors = row_factors(rescale);
         REPEAT(d, COLUMN_TILES) REPEAT(e, USED_ELEMENTS) acc[r * COLUMN_TILES + d][e] *= factors[e];
         REPEAT(c, SCORE_TILES) {
             REPEAT(e, ELEMENTS) {

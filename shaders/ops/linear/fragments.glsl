@@ -49,7 +49,7 @@ MatA a_operand(uint row_tile, uint mma) {
 
 vec4 lane_acc[LANE_TOKENS * LANE_QUADS];  // [token, quad]: what read_acc fills
 
-void read_acc(uint row_tile, MatSum fragment) {
+void read_acc(uint row_tile, MatAcc fragment) {
     REPEAT(e, ACC_ELEMENTS) {
         uint at = flat_index_of(ACC_LAYOUT, e), run = row_tile * LANE_ROWS + at / N;
         lane_acc[at % N * LANE_QUADS + run / 4][run % 4] = fragment[e];

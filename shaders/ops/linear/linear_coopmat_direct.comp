@@ -25,7 +25,7 @@ uint x_starts[LOADS];
 uvec4 next_x[LOADS];  // prefetched for the other buffer
 Fp16Scales scales[LANE_RUNS * SUBBLOCKS];
 MatA a[OCTET_MMAS * ROW_TILES];
-MatSum acc[ROW_TILES * TOKEN_TILES];
+MatAcc acc[ROW_TILES * TOKEN_TILES];
 uint first_quad, lane_x, x_buffer;
 
 // The [token, group] offset in x_tiles of the B element with this flat index.
@@ -129,7 +129,7 @@ void main() {
     first_quad = (gl_WorkGroupID.x * (THREADS / SUBGROUP) + gl_SubgroupID) * SUBGROUP_QUADS + lane_quad();
     lane_x = x_slot(flat_index_of(B_LAYOUT, gl_SubgroupInvocationID * B_ELEMENTS));
     x_buffer = 0;
-    REPEAT(i, ROW_TILES * TOKEN_TILES) acc[i] = MatSum(0);
+    REPEAT(i, ROW_TILES * TOKEN_TILES) acc[i] = MatAcc(0);
 
     if (UNQUANTIZED) REPEAT(octet, 2) load_unquantized_octet(first_group(), octet);
     else load_weights(first_group());

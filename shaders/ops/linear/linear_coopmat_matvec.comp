@@ -84,7 +84,7 @@ MatB b_operand(uint first_column) {
 }
 
 MatB b_operands[OCTET_MMAS];
-MatSum dots[ROW_TILES], corrections;
+MatAcc dots[ROW_TILES], corrections;
 
 void multiply(uint octet) {
     REPEAT(mma, OCTET_MMAS) b_operands[mma] = b_operand(octet * 8 + mma * LANE_DEPTH);
@@ -102,8 +102,8 @@ void multiply(uint octet) {
 }
 
 void clear_acc() {
-    REPEAT(r, ROW_TILES) dots[r] = MatSum(0);
-    corrections = MatSum(0);
+    REPEAT(r, ROW_TILES) dots[r] = MatAcc(0);
+    corrections = MatAcc(0);
 }
 
 void apply_scales(uint sub, bool in_range) {

@@ -22,7 +22,7 @@ shared uvec4 x_tile[TOKENS * STRIDE];
 shared float result_tiles[SUBGROUPS * M * N];
 
 uvec4 next_x[LOADS];
-MatSum acc[ROW_TILES * TOKEN_TILES];
+MatAcc acc[ROW_TILES * TOKEN_TILES];
 
 void load_tiles(uint start) {
     REPEAT(run, RUNS) {
@@ -90,7 +90,7 @@ void store_results(uint tile) {
 }
 
 void main() {
-    REPEAT(i, ROW_TILES * TOKEN_TILES) acc[i] = MatSum(0);
+    REPEAT(i, ROW_TILES * TOKEN_TILES) acc[i] = MatAcc(0);
     load_tiles(first_group());
     [[dont_unroll]] for (uint start = first_group(); start < end_group(); start += STEP_GROUPS) {
         stage_tiles();

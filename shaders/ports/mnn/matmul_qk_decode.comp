@@ -38,8 +38,8 @@ void add_terms(uint channel, inout Sum sums[PARTS]) {
 #include "sum.glsl"
 
 void main() {
-    uvec3 place = grid_place(invocation_index(), quads(psc(kv_len)), 1);
-    key = place.x * 4, head = place.z;
+    uvec3 coords = grid_coords(invocation_index(), quads(psc(kv_len)), 1);
+    key = coords.x * 4, head = coords.z;
     if (head >= psc(batch) * psc(heads)) return;
     Sum products[PARTS];
     sum_terms(psc(head_dim), products);

@@ -49,8 +49,8 @@ void add_terms(uint channel, inout Sum sums[PARTS]) {
 
 void main() {
     uint columns = padded(psc(q_len));
-    uvec3 place = grid_place(invocation_index(), columns / 4, quads(psc(kv_len)));
-    query = place.x * 4, key = place.y * 4, head = place.z;
+    uvec3 coords = grid_coords(invocation_index(), columns / 4, quads(psc(kv_len)));
+    query = coords.x * 4, key = coords.y * 4, head = coords.z;
     if (head >= psc(batch) * psc(heads)) return;
     Sum products[PARTS];
     sum_terms(psc(head_dim), products);

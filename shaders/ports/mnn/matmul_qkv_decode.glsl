@@ -36,8 +36,8 @@ void add_terms(uint key, inout Sum sums[PARTS]) {
 #include "sum.glsl"
 
 void main() {
-    uvec3 place = grid_place(invocation_index(), CEIL_DIV(psc(head_dim), PARTS * 4), 1);
-    channel = place.x * PARTS * 4, head = place.z;
+    uvec3 coords = grid_coords(invocation_index(), CEIL_DIV(psc(head_dim), PARTS * 4), 1);
+    channel = coords.x * PARTS * 4, head = coords.z;
     if (head >= psc(batch) * psc(heads)) return;
     Sum sums[PARTS];
     sum_terms(psc(kv_len), sums);

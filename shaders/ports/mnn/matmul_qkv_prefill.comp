@@ -39,8 +39,8 @@ void add_terms(uint key, inout Sum sums[PARTS]) {
 #include "sum.glsl"
 
 void main() {
-    uvec3 place = grid_place(invocation_index(), CEIL_DIV(psc(head_dim), 8), quads(psc(q_len)));
-    channel = place.x * 8, query = place.y * 4, head = place.z;
+    uvec3 coords = grid_coords(invocation_index(), CEIL_DIV(psc(head_dim), 8), quads(psc(q_len)));
+    channel = coords.x * 8, query = coords.y * 4, head = coords.z;
     if (head >= psc(batch) * psc(heads)) return;
     Sum sums[PARTS];
     sum_terms(psc(kv_len), sums);

@@ -23,8 +23,8 @@ INPUT(0, context_t, format)
 OUTPUT(1, result, format)
 
 void main() {
-    uvec3 place = grid_place(invocation_index(), quads(psc(q_len)), quads(psc(head_dim)));
-    uint token = place.x * 4, channel = place.y * 4, head = place.z;
+    uvec3 coords = grid_coords(invocation_index(), quads(psc(q_len)), quads(psc(head_dim)));
+    uint token = coords.x * 4, channel = coords.y * 4, head = coords.z;
     if (head >= psc(batch) * psc(heads)) return;
     Tile tile = read_tile_context_t(plane(head, psc(padded_dv), psc(padded_q), true), channel, token);
     Matrix target = head_of(head, psc(batch), psc(q_len), psc(heads), psc(head_dim), attention_c4);

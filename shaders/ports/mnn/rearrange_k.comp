@@ -24,8 +24,8 @@ OUTPUT(1, key_cache, format)
 
 void main() {
     uint tokens = prefill ? psc(new_len) : 1;
-    uvec3 place = grid_place(invocation_index(), quads(tokens), quads(psc(head_dim)));
-    uint token = place.x * 4, channel = place.y * 4, head = place.z;
+    uvec3 coords = grid_coords(invocation_index(), quads(tokens), quads(psc(head_dim)));
+    uint token = coords.x * 4, channel = coords.y * 4, head = coords.z;
     if (head >= psc(batch) * psc(kv_heads)) return;
     Matrix source = head_of(head, psc(batch), tokens, psc(kv_heads), psc(head_dim), false);
     Matrix slots = some_columns(plane(head, psc(head_dim), psc(max_len), false), psc(past_len), tokens);

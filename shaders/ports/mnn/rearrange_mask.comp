@@ -20,9 +20,9 @@ INPUT(0, mask, format)
 OUTPUT(1, mask_padded, format)
 
 void main() {
-    uvec3 place = grid_place(invocation_index(), psc(padded_kv) / 4, psc(padded_q) / 4);
-    if (place.z >= psc(mask_batch)) return;
-    uint key = place.x * 4, query = place.y * 4;
-    Tile tile = read_tile_mask(plane(place.z, psc(q_len), psc(mask_len), false), query, key);
-    write_tile_mask_padded(plane(place.z, psc(padded_q), psc(padded_kv), true), query, key, tile);
+    uvec3 coords = grid_coords(invocation_index(), psc(padded_kv) / 4, psc(padded_q) / 4);
+    if (coords.z >= psc(mask_batch)) return;
+    uint key = coords.x * 4, query = coords.y * 4;
+    Tile tile = read_tile_mask(plane(coords.z, psc(q_len), psc(mask_len), false), query, key);
+    write_tile_mask_padded(plane(coords.z, psc(padded_q), psc(padded_kv), true), query, key, tile);
 }

@@ -18,9 +18,9 @@ INPUT(0, mask, format)
 OUTPUT(1, mask_t, format)
 
 void main() {
-    uvec3 place = grid_place(invocation_index(), quads(psc(q_len)), quads(psc(mask_len)));
-    if (place.z >= psc(mask_batch)) return;
-    uint query = place.x * 4, key = place.y * 4;
-    Tile tile = read_tile_mask(plane(place.z, psc(q_len), psc(mask_len), false), query, key);
-    write_tile_mask_t(plane(place.z, padded(psc(mask_len)), padded(psc(q_len)), true), key, query, transposed(tile));
+    uvec3 coords = grid_coords(invocation_index(), quads(psc(q_len)), quads(psc(mask_len)));
+    if (coords.z >= psc(mask_batch)) return;
+    uint query = coords.x * 4, key = coords.y * 4;
+    Tile tile = read_tile_mask(plane(coords.z, psc(q_len), psc(mask_len), false), query, key);
+    write_tile_mask_t(plane(coords.z, padded(psc(mask_len)), padded(psc(q_len)), true), key, query, transposed(tile));
 }

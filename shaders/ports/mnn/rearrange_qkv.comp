@@ -65,13 +65,13 @@ void main() {
     uint first_value = first_key + all_kv_heads * dk_quads * kv_quads;
     uint index = invocation_index();
     if (index < first_key) {
-        uvec3 place = grid_place(index, q_quads, dk_quads);
-        move_query(place.x * 4, place.y * 4, place.z);
+        uvec3 coords = grid_coords(index, q_quads, dk_quads);
+        move_query(coords.x * 4, coords.y * 4, coords.z);
     } else if (index < first_value) {
-        uvec3 place = grid_place(index - first_key, kv_quads, dk_quads);
-        move_key(place.x * 4, place.y * 4, place.z);
+        uvec3 coords = grid_coords(index - first_key, kv_quads, dk_quads);
+        move_key(coords.x * 4, coords.y * 4, coords.z);
     } else {
-        uvec3 place = grid_place(index - first_value, psc(padded_dv) / 4, kv_quads);
-        if (place.z < all_kv_heads) move_value(place.y * 4, place.x * 4, place.z);
+        uvec3 coords = grid_coords(index - first_value, psc(padded_dv) / 4, kv_quads);
+        if (coords.z < all_kv_heads) move_value(coords.y * 4, coords.x * 4, coords.z);
     }
 }

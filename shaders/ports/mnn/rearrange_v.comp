@@ -25,8 +25,8 @@ OUTPUT(1, value_cache, format)
 
 void main() {
     uint tokens = prefill ? psc(new_len) : 1;
-    uvec3 place = grid_place(invocation_index(), quads(psc(head_dim)), quads(tokens));
-    uint channel = place.x * 4, token = place.y * 4, head = place.z;
+    uvec3 coords = grid_coords(invocation_index(), quads(psc(head_dim)), quads(tokens));
+    uint channel = coords.x * 4, token = coords.y * 4, head = coords.z;
     if (head >= psc(batch) * psc(kv_heads)) return;
     Matrix source = head_of(head, psc(batch), tokens, psc(kv_heads), psc(head_dim), value_c4);
     Matrix slots = some_rows(plane(head, psc(max_len), psc(head_dim), false), psc(past_len), tokens);

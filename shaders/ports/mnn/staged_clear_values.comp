@@ -16,7 +16,7 @@ layout(binding = 0) readonly buffer KvLens { int kv_lens[]; };
 OUTPUT(1, value, format)
 
 void main() {
-    uvec3 place = grid_place(invocation_index(), quads(p.channels), p.tokens);
-    if (place.z >= p.batch || int(place.y) < kv_lens[p.kv_lens_offset + place.z]) return;
-    write_value(plane(place.z, p.tokens, p.channels, false), place.y, place.x * 4, uvec4(0));
+    uvec3 coords = grid_coords(invocation_index(), quads(p.channels), p.tokens);
+    if (coords.z >= p.batch || int(coords.y) < kv_lens[p.kv_lens_offset + coords.z]) return;
+    write_value(plane(coords.z, p.tokens, p.channels, false), coords.y, coords.x * 4, uvec4(0));
 }

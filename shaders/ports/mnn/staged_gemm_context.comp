@@ -36,8 +36,8 @@ void add_terms(uint key, inout Sum sums[PARTS]) {
 #include "sum.glsl"
 
 void main() {
-    uvec3 corner = gemm_corner(psc(padded_dv), psc(q_len));
-    channel = corner.x, query = corner.y, head = corner.z;
+    uvec3 origin = gemm_tile_origin(psc(padded_dv), psc(q_len));
+    channel = origin.x, query = origin.y, head = origin.z;
     if (query >= psc(q_len)) return;
     Sum sums[PARTS];
     sum_terms(psc(padded_kv), sums);

@@ -48,8 +48,8 @@ void add_terms(uint channel, inout Sum sums[PARTS]) {
 
 void main() {
     uint rows = padded(psc(q_len));
-    uvec3 corner = gemm_corner(psc(padded_kv), rows);
-    key = corner.x, query = corner.y, head = corner.z;
+    uvec3 origin = gemm_tile_origin(psc(padded_kv), rows);
+    key = origin.x, query = origin.y, head = origin.z;
     if (query >= rows) return;
     Sum products[PARTS];
     sum_terms(psc(padded_dk), products);

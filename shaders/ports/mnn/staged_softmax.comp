@@ -19,14 +19,14 @@ layout(binding = 0) buffer Scores { float scores[]; };
 layout(binding = 1) readonly buffer Sinks { float sinks[]; };
 layout(binding = 2) writeonly buffer Lse { float lse[]; };
 
-shared float partial[GROUP_SIZE];
+shared float partial[THREADS];
 
 // The largest value, or the sum, among the invocations that share this one's row.
 float reduce_row(float value, bool is_max) {
     uint thread = gl_LocalInvocationID.x;
     partial[thread] = value;
     barrier();
-    for (uint stride = GROUP_SIZE / 2; stride >= group_rows; stride /= 2) {
+    for (uint stride = THREADS / 2; stride >= group_rows; stride /= 2) {
         if (thread < stride) {
             float other = partial[thread + stride];
             partial[thread] = is_max ? max(partial[thread], other) : partial[thread] + other;
@@ -45,8 +45,8 @@ float prob_of(float score, float row_max) {
 
 void main() {
     const float MINUS_INFINITY = uintBitsToFloat(0xFF800000u), LOWEST = uintBitsToFloat(0xFF7FFFFFu);
-    uint row = group_index() * group_rows + gl_LocalInvocationID.x % group_rows;
-    uint row_thread = gl_LocalInvocationID.x / group_rows, row_threads = GROUP_SIZE / group_rows;
+    uint row = workgroup_index() * group_rows + gl_LocalInvocationID.x % group_rows;
+    uint row_thread = gl_LocalInvocationID.x / group_rows, row_threads = THREADS / group_rows;
     uint head = row / p.q_len, first = head * p.head_stride + row % p.q_len * p.query_stride;
     // An out-of-range invocation has no keys, but must reach the barriers.
     bool in_range = row < p.rows;
