@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import pytest
+from device_features import has
 
 import vkattn
 from vkattn.core.copy import fill
@@ -50,7 +51,7 @@ def through_a_port(x, out=None):
 
 
 def through_images(x, out=None):
-    if "storage_images" not in x.device.capabilities.features:
+    if not has(x.device, "storage_images"):
         pytest.skip("no images")
     return vkattn.attention(x, x, x, out=out, kernel="cross_image")
 

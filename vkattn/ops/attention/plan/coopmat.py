@@ -180,7 +180,7 @@ def decode_tiling(
 def decode_tilings(
     capabilities: Capabilities, heads: Heads, shape: MatrixShape, layouts: FragmentLayouts
 ) -> Iterator[AttentionTiling]:
-    """Best first; none where the element orders or the head size rule this form out."""
+    """Best first; none where the fragment layouts or the head size rule this form out."""
     if not works_in_registers(shape, layouts) or layouts.b is None or shape.n > 16:
         return
     lane_rows = sum(2**bit for bit in layouts.b.lane_bits) // shape.n
