@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vkattn.core.arrays import Array, ArrayLike, as_array, check_out, common_device, refuse_host_result_in_capture
+from vkattn.core.host_arrays import causal_mask
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import BOOL, FLOAT32_MAX, HOST_FLOATS, INT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError
@@ -32,9 +33,13 @@ def flag(name: str, value: object) -> bool:
 def as_integer(value: Any) -> int | None:
     """None for anything but an integer, which a bool is not."""
     try:
-        return None if isinstance(value, bool | np.bool_) else operator.index(value)
-    except TypeError:
+        return None if isinstance(value, bool | np.bool_) or _is_masked(value) else operator.index(value)
+    except (TypeError, RuntimeError):
         return None
+
+
+def _is_masked(value: object) -> bool:
+    return isinstance(value, np.ndarray) and np.ma.is_masked(value)
 
 
 def integer(name: str, value: object, low: int = 1, high: int | None = 2**31 - 1) -> int:
@@ -48,7 +53,7 @@ def integer(name: str, value: object, low: int = 1, high: int | None = 2**31 - 1
 def number(name: str, value: Any) -> float:
     try:
         real = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         real = math.nan
     if not abs(real) <= FLOAT32_MAX:
         raise InvalidArgumentError(f"{name} is {value!r}; pass a number that is finite in fp32")
@@ -59,10 +64,16 @@ def softmax_scale(scale: object, head_dim: int) -> float:
     return head_dim**-0.5 if scale is None else number("scale", scale)
 
 
-def float_array(name: str, value: ArrayLike, *, or_bool: bool = False) -> Array:
-    array = as_array(value, name)
-    if array.dtype not in HOST_FLOATS and not (or_bool and array.dtype == BOOL):
-        either = "bool (True attends), or " if or_bool else ""
+def as_mask(value: ArrayLike, name: str) -> Array:
+    """As `as_array`, but PyTorch's `CausalBias` becomes the bool matrix that it stands for."""
+    causal = causal_mask(value)
+    return as_array(value, name) if causal is None else causal.dense()
+
+
+def float_array(name: str, value: ArrayLike, *, is_mask: bool = False) -> Array:
+    array = as_mask(value, name) if is_mask else as_array(value, name)
+    if array.dtype not in HOST_FLOATS and not (is_mask and array.dtype == BOOL):
+        either = "bool (True attends), or " if is_mask else ""
         raise InvalidArgumentError(f"{name} is {array.dtype}; pass {either}float32, float16, bfloat16 or float64")
     return array
 

@@ -1,13 +1,14 @@
 """Takes NumPy arrays, CPU PyTorch tensors and `Tensor`s in, and gives the same kind back."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from vkattn.core.copy import dense
+from vkattn.core.host_arrays import host_array, is_torch, to_torch, write
 from vkattn.core.tensor import Shape, Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import BFLOAT16, FLOAT32_MAX, FLOAT64, INT32, DType, HostArray, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime.device import Device
@@ -18,43 +19,15 @@ Array = Tensor | HostArray
 ArrayLike = Any
 
 
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def as_array(value: ArrayLike, name: str) -> Array:
     """`value` as a `Tensor` or a NumPy array, with no copy."""
     if isinstance(value, Tensor):
         return value
-    try:
-        array = _from_torch(value, name) if is_torch(value) else np.asarray(value)
-    except InvalidArgumentError:
-        raise
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidArgumentError(f"{name} is not an array of numbers: {error}") from None
+    array = host_array(value, name)
     if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16 or array.dtype.itemsize > 8:
         what = array.dtype if isinstance(value, np.ndarray) else type(value).__name__
         raise InvalidArgumentError(f"{name} is {what}; pass a NumPy array, PyTorch tensor or Tensor of real numbers")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def _from_torch(value: Any, name: str) -> HostArray:
-    torch = sys.modules["torch"]
-    if value.device.type != "cpu":
-        raise InvalidArgumentError(f"{name} is on {value.device}; move it with .cpu()")
-    value = value.detach()
-    array: HostArray = (
-        value.view(torch.int16).numpy().view(BFLOAT16) if value.dtype == torch.bfloat16 else value.numpy()
-    )
-    return array
-
-
-def _to_torch(array: HostArray) -> Any:
-    torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def common_device(device: Device | None, arrays: Mapping[str, object]) -> Device:
@@ -71,6 +44,7 @@ def common_device(device: Device | None, arrays: Mapping[str, object]) -> Device
     return device or default_device()
 
 
+@torch_guarded
 def to_device(array: ArrayLike, device: Device | None = None, *, out: Tensor | None = None) -> Tensor:
     """Copy an array to a device. float64 becomes float32, finite values staying finite, and 64-bit integers int32.
 
@@ -132,8 +106,8 @@ def check_out(out: ArrayLike, shape: Shape, dtype: DType, inputs: Mapping[str, o
     """Refuse an `out=` that cannot take the result, or that overlaps one of the `inputs`."""
     if not (isinstance(out, Tensor | np.ndarray) or is_torch(out)):
         raise InvalidArgumentError(f"out is {type(out).__name__}; pass a NumPy array, PyTorch tensor or Tensor")
-    array = as_array(out, "out")
-    if array.shape != shape or array.dtype != dtype:
+    array = out if isinstance(out, Tensor) else host_array(out, "out")
+    if array.shape != shape or (array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")) != dtype:
         raise InvalidArgumentError(f"out is {array.dtype} {array.shape}, but the result is {dtype} {shape}")
     repeats = any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True))
     if (isinstance(array, np.ndarray) and not array.flags.writeable) or (repeats and array.size):
@@ -160,12 +134,11 @@ def deliver(result: Tensor, like: ArrayLike, dtype: DType | None = None, out: Ar
     """`result` as the kind of array that `like` is, in `dtype` if on the host; or copied into a host `out`."""
     if out is not None:
         if not isinstance(out, Tensor):
-            target = _from_torch(out, "out") if is_torch(out) else out
-            target[...] = result.numpy()
+            write(out, result.numpy())
         return out
     if isinstance(like, Tensor):
         return result
     array = result.numpy()
     if dtype is not None:
         array = array.astype(dtype, copy=False)
-    return _to_torch(array) if is_torch(like) else array
+    return to_torch(array) if is_torch(like) else array

@@ -8,16 +8,18 @@ import numpy as np
 
 from vkattn.core.arguments import check_broadcast, flag, float_array
 from vkattn.core.arrays import Array, ArrayLike, common_device, deliver, refuse_host_result_in_capture
+from vkattn.core.host_arrays import causal_mask
 from vkattn.core.tensor import Shape, Tensor
+from vkattn.core.torch_calls import autocast, refuse_dropout, torch_guarded
 from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError
-from vkattn.integrations._torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.ops.attention.api import attention
 
 # By the names that `attention` gives them: q, k, v, out and perhaps mask. All have the same number of axes.
 Operands = dict[str, Any]
 
 
+@torch_guarded
 def scaled_dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -37,6 +39,7 @@ def scaled_dot_product_attention(
         key: [..., S, E].
         value: [..., S, Ev].
         attn_mask: Broadcasts to [..., L, S]. Bool hides a key where it is False; any float type is added to the scores.
+            A `torch.nn.attention.bias.CausalBias` is applied with no mask in memory.
         dropout_p: Must be 0.
         is_causal: Query i sees the keys 0 to i, whatever L and S are. It combines with `attn_mask`.
         scale: 1/√E by default.
@@ -44,24 +47,32 @@ def scaled_dot_product_attention(
     """
     refuse_dropout(dropout_p, "dropout_p")
     query, key, value = autocast(query), autocast(key), autocast(value)
+    causal, grouped = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
+    given = dict(query=query, key=key, value=value)
+    arrays = {name: float_array(name, array) for name, array in given.items()}
+    q_offset = _causal_offset(attn_mask, arrays)
+    if q_offset is None and attn_mask is not None:
+        arrays["attn_mask"] = float_array("attn_mask", attn_mask, is_mask=True)
+    if causal:
+        q_offset = min(q_offset or 0, 0)
+    _check_dtypes(arrays)
+    leading = _leading_axes(arrays, grouped)
+    device, dtype = common_device(None, arrays), arrays["query"].dtype
+    refuse_host_result_in_capture(device, "query", query)
+    with device.operation():
+        shape = (*leading, arrays["query"].shape[-2], arrays["value"].shape[-1])
+        result = Tensor.empty(device, shape, device_dtype(dtype))
+        for batch in _batches(_broadcast(arrays, result)) if result.size else ():
+            for call in _equal_groups(batch):
+                attention(**call, causal=q_offset is not None, q_offset=q_offset, scale=scale)
+        return deliver(result, query, dtype)
 
-    def compute() -> Any:
-        causal, grouped = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
-        given = dict(query=query, key=key, value=value) | ({} if attn_mask is None else dict(attn_mask=attn_mask))
-        arrays = {name: float_array(name, array, or_bool=name == "attn_mask") for name, array in given.items()}
-        _check_dtypes(arrays)
-        leading = _leading_axes(arrays, grouped)
-        device, dtype = common_device(None, arrays), arrays["query"].dtype
-        refuse_host_result_in_capture(device, "query", query)
-        with device.operation():
-            shape = (*leading, arrays["query"].shape[-2], arrays["value"].shape[-1])
-            result = Tensor.empty(device, shape, device_dtype(dtype))
-            for batch in _batches(_broadcast(arrays, result)) if result.size else ():
-                for call in _equal_groups(batch):
-                    attention(**call, causal=causal, q_offset=0 if causal else None, scale=scale)
-            return deliver(result, query, dtype)
 
-    return forward_only("vkattn.scaled_dot_product_attention", compute, query, key, value, attn_mask)
+def _causal_offset(attn_mask: ArrayLike, arrays: dict[str, Array]) -> int | None:
+    """The `q_offset` of a `CausalBias`. As in PyTorch, one that starts at the top left serves any lengths."""
+    causal = causal_mask(attn_mask)
+    lengths = arrays["query"].shape[-2:-1] + arrays["key"].shape[-2:-1]
+    return causal.offset if causal and (causal.offset == 0 or lengths == (causal.queries, causal.keys)) else None
 
 
 def _check_dtypes(arrays: dict[str, Array]) -> None:

@@ -10,11 +10,11 @@ import torch
 import torch.distributed
 
 from vkattn.core.arguments import flag, item_integers
-from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, is_torch, upload
+from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, upload
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import forward_only
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, VkattnError
-from vkattn.integrations._torch_calls import forward_only
 from vkattn.ops.attention import api as local
 from vkattn.ops.attention.arguments import MOST_TOKENS
 from vkattn.ops.attention.merge import merge_states
@@ -80,8 +80,8 @@ def attention(
         result = deliver(merged[0], q, queries.dtype)
         return (result, deliver(merged[1], q)) if with_lse else result
 
-    tensors = (value for value in (k, v, sinks, *options.values()) if is_torch(value))
-    return forward_only("vkattn's distributed attention", compute, q, *tensors)
+    inputs = (q, k, v, q_offset, kv_lens, sinks, *options.values())
+    return forward_only("vkattn's distributed attention", compute, *inputs)
 
 
 @contextlib.contextmanager

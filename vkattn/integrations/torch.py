@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from vkattn.core.torch_calls import autocast, forward_only
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integrations._sdpa import scaled_dot_product_attention
-from vkattn.integrations._torch_calls import autocast, forward_only
 from vkattn.ops.linear.api import linear
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 from vkattn.ops.linear.weight import QuantizedWeight

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vkattn import Device, InvalidArgumentError, UnsupportedError, attention, to_device
-from vkattn.integrations._torch_calls import autocast, forward_only, refuse_dropout
+from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
 from vkattn.integrations.transformers._models import names_eager_reads

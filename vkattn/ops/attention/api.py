@@ -14,6 +14,7 @@ from vkattn.core.arrays import (
     resident,
 )
 from vkattn.core.tensor import Shape, Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention import routing
@@ -81,8 +82,8 @@ def attention(
     settings = (causal, scale, window, softcap, layout, return_lse, kernel, device)
     if is_fused(kernel) and isinstance(q, Tensor):
         with q.device.operation():
-            return prepared.call(q.device, _attention, *arrays, *settings)
-    return _attention(*arrays, *settings)
+            return prepared.call(q.device, _guarded_attention, *arrays, *settings)
+    return _guarded_attention(*arrays, *settings)
 
 
 def _attention(
@@ -129,6 +130,10 @@ def _attention(
     if isinstance(table, np.ndarray):
         _check_pages(table, options.kv_lens, k.shape)
     return run_checked(like, q, k, v, v.shape[3], keys, options, layout, return_lse, out, kernel, device)
+
+
+# Inside `prepared.call`, so that a repeated call on Tensors pays nothing for it.
+_guarded_attention = torch_guarded(_attention, "attention")
 
 
 def run_checked(

@@ -138,7 +138,7 @@ def _window(window: Any) -> tuple[int | None, int | None]:
 
 
 def _term(value: ArrayLike, name: str, scores: Shape) -> Array:
-    array = float_array(name, value, or_bool=name == "mask")
+    array = float_array(name, value, is_mask=name == "mask")
     check_broadcast(name, array.shape, scores, "[B,H,Lq,Lk] =")
     return array
 

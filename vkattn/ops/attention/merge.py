@@ -16,6 +16,7 @@ from vkattn.core.arrays import (
 from vkattn.core.copy import copy
 from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32, HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
@@ -25,6 +26,7 @@ from vkattn.ops.attention.plan.splits import merge_shape
 from vkattn.runtime.device import Device
 
 
+@torch_guarded
 def merge_states(
     outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike], *, layout: str = "bhsd", device: Device | None = None
 ) -> tuple[Any, Any]:

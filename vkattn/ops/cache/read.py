@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arrays import Array, ArrayLike, as_array, common_device
+from vkattn.core.arguments import float_array
+from vkattn.core.arrays import Array, ArrayLike, common_device
 from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
@@ -108,7 +109,9 @@ def _own_options(options: dict[str, Any], storage: CacheStorage) -> dict[str, An
 
 def _fit_terms(options: dict[str, Any], keys: int, lengths: CacheLengths) -> int:
     """Bring `keys`, and the mask and bias among `options`, to the width of the narrowest, and return it."""
-    terms = {name: as_array(options[name], name) for name in ("mask", "bias") if name in options}
+    terms = {
+        name: float_array(name, options[name], is_mask=name == "mask") for name in ("mask", "bias") if name in options
+    }
     for name, term in terms.items():
         if term.ndim and term.shape[-1] != 1 and term.shape[-1] < keys:
             keys = term.shape[-1]

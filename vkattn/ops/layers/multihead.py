@@ -11,6 +11,7 @@ from vkattn.core.arrays import (
 )
 from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.ops.attention import routing
@@ -23,6 +24,7 @@ from vkattn.runtime.device import Device
 _PROJECTIONS = {"q": "query", "k": "key", "v": "value"}
 
 
+@torch_guarded
 def multihead_attention(
     query: ArrayLike,
     key: ArrayLike = None,

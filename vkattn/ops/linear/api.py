@@ -11,6 +11,7 @@ from vkattn.core.arrays import (
 )
 from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.linear import routing
@@ -19,6 +20,7 @@ from vkattn.ops.linear.weight import QuantizedWeight
 KERNELS = ("auto", "matvec", "coopmat", "tiled", "portable", "noshuffle", "noshuffle_image")
 
 
+@torch_guarded
 def linear(
     x: ArrayLike, w: QuantizedWeight, bias: ArrayLike = None, *, out: ArrayLike = None, kernel: str = "auto"
 ) -> ArrayLike:

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.core.arrays import common_device, is_torch
+from vkattn.core.arrays import common_device
+from vkattn.core.host_arrays import is_torch
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError
 from vkattn.integers import ceil_div, spans
@@ -34,6 +36,7 @@ class QuantizedWeight:
         self.device = pieces[0].records.device
 
     @classmethod
+    @torch_guarded
     def from_bytes(cls, data: Any, shape: Sequence[int], format: str, device: Device | None = None) -> QuantizedWeight:
         """Load rows as a GGUF file holds them.
 

@@ -8,6 +8,7 @@ from vkattn.core.arguments import flag, integer
 from vkattn.core.arrays import ArrayLike
 from vkattn.core.launch import launch
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT16, FLOAT32
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
@@ -51,6 +52,7 @@ def launch_gemm(
     )
 
 
+@torch_guarded
 def gemm_noshuffle_q5_k_f32(
     q: ArrayLike,
     qh: ArrayLike,

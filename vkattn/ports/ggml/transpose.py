@@ -8,6 +8,7 @@ from vkattn.core.arguments import flag
 from vkattn.core.arrays import ArrayLike
 from vkattn.core.launch import launch
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT32, DType
 from vkattn.integers import ceil_div, round_up
 from vkattn.ports.call import PortCall, sized_kernel
@@ -42,6 +43,7 @@ def launch_transpose(source: Tensor, target: Tensor, *, images: bool, specialize
     )
 
 
+@torch_guarded
 def transpose_16(
     input: ArrayLike,
     *,
@@ -59,6 +61,7 @@ def transpose_16(
     return _transpose(PortCall(device, out, input=input), allowed, None, path, specialize, out)
 
 
+@torch_guarded
 def transpose_32(
     input: ArrayLike,
     *,
@@ -74,6 +77,7 @@ def transpose_32(
     return _transpose(PortCall(device, out, input=input), (UINT32, INT32, FLOAT32), None, path, specialize, out)
 
 
+@torch_guarded
 def transpose_32_16(
     input: ArrayLike,
     *,

@@ -4,6 +4,7 @@ from typing import Literal
 
 from vkattn.core.arguments import flag, integer, one_of, softmax_scale
 from vkattn.core.arrays import ArrayLike
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
 from vkattn.ports.call import PortCall
@@ -12,6 +13,7 @@ from vkattn.ports.mnn.arguments import KEY_CACHE, VALUE_CACHE, MaskMode
 from vkattn.runtime.device import Device
 
 
+@torch_guarded
 def matmul_qk_div_mask_prefill(
     query_t: ArrayLike,
     key_cache: ArrayLike,
@@ -50,6 +52,7 @@ def matmul_qk_div_mask_prefill(
         return call.result(scores)
 
 
+@torch_guarded
 def matmul_qk_decode(
     query: ArrayLike,
     key_cache: ArrayLike,
@@ -70,6 +73,7 @@ def matmul_qk_decode(
         return call.result(scores)
 
 
+@torch_guarded
 def matmul_qkv_prefill(
     probs: ArrayLike,
     value_cache: ArrayLike,
@@ -92,6 +96,7 @@ def matmul_qkv_prefill(
         return call.result(output)
 
 
+@torch_guarded
 def matmul_qkv_decode_b4(
     probs: ArrayLike,
     value_cache: ArrayLike,
@@ -105,6 +110,7 @@ def matmul_qkv_decode_b4(
     return _qkv_decode(PortCall(device, out, probs=probs, value_cache=value_cache), 4, unroll, specialize, out)
 
 
+@torch_guarded
 def matmul_qkv_decode_b8(
     probs: ArrayLike,
     value_cache: ArrayLike,

@@ -3,6 +3,7 @@
 from vkattn.core.arguments import flag, integer, one_of, softmax_scale
 from vkattn.core.arrays import ArrayLike
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ports.call import PortCall
 from vkattn.ports.mnn import arguments
@@ -14,6 +15,7 @@ from vkattn.ports.scratch import Scratch
 from vkattn.runtime.device import Device
 
 
+@torch_guarded
 def staged_attention(
     query: ArrayLike,
     key: ArrayLike,

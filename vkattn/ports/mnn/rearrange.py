@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vkattn.core.arguments import flag, integer
 from vkattn.core.arrays import ArrayLike
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
 from vkattn.ports.call import PortCall
@@ -12,6 +13,7 @@ from vkattn.ports.mnn.arguments import KEY_CACHE, MASK_DTYPES, VALUE_CACHE, chec
 from vkattn.runtime.device import Device
 
 
+@torch_guarded
 def rearrange_qkv(
     query: ArrayLike,
     key: ArrayLike,
@@ -57,6 +59,7 @@ def rearrange_qkv(
         return call.result(query_t), call.result(key_t), call.result(value_t)
 
 
+@torch_guarded
 def rearrange_mask(
     mask: ArrayLike,
     *,
@@ -76,6 +79,7 @@ def rearrange_mask(
         return call.result(mask_padded)
 
 
+@torch_guarded
 def rearrange_mask_shortprefill(
     mask: ArrayLike, *, specialize: bool = False, out: ArrayLike = None, device: Device | None = None
 ) -> ArrayLike:
@@ -89,6 +93,7 @@ def rearrange_mask_shortprefill(
         return call.result(mask_t)
 
 
+@torch_guarded
 def qkv_transpose_output(
     context_t: ArrayLike,
     *,
@@ -114,6 +119,7 @@ def qkv_transpose_output(
         return call.result(output)
 
 
+@torch_guarded
 def rearrange_q(
     query: ArrayLike, *, specialize: bool = False, out: ArrayLike = None, device: Device | None = None
 ) -> ArrayLike:
@@ -126,6 +132,7 @@ def rearrange_q(
         return call.result(query_t)
 
 
+@torch_guarded
 def rearrange_k(
     key: ArrayLike,
     key_cache: ArrayLike,
@@ -150,6 +157,7 @@ def rearrange_k(
         return call.result(cache)
 
 
+@torch_guarded
 def rearrange_v(
     value: ArrayLike,
     value_cache: ArrayLike,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from vkattn.core.arrays import ArrayLike
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.ports.ncnn.calls import Options, run_qk, run_qkv
 from vkattn.runtime.device import Device
 
@@ -26,6 +27,7 @@ class _Keywords(TypedDict, total=False):
     device: Device | None
 
 
+@torch_guarded
 def qk_cross_pack1to4(
     q: ArrayLike,
     k: ArrayLike,
@@ -55,21 +57,25 @@ def qk_cross_pack1to4(
     return run_qk(1, 4, q, k, mask, Options(path, precision, packed, specialize, out, device))
 
 
+@torch_guarded
 def qk_cross(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with nothing packed, for any sizes."""
     return run_qk(1, 1, q, k, mask, Options(**options))
 
 
+@torch_guarded
 def qk_cross_pack4to1(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with only `q` and `k` packed, along head_dim, which 4 must divide."""
     return run_qk(4, 1, q, k, mask, Options(**options))
 
 
+@torch_guarded
 def qk_cross_pack4(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with `q` and `k` packed too, along head_dim. 4 must divide q_len and head_dim."""
     return run_qk(4, 4, q, k, mask, Options(**options))
 
 
+@torch_guarded
 def qkv_cross(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """ncnn's weighted values: `context[h,d,i] = Σ_j probs[h,i,j] · v[h,d,j]`, with nothing packed.
 
@@ -79,16 +85,19 @@ def qkv_cross(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> A
     return run_qkv(1, 1, probs, v, Options(**options))
 
 
+@torch_guarded
 def qkv_cross_pack1to4(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with `v` and the result packed along head_dim, which 4 must divide."""
     return run_qkv(1, 4, probs, v, Options(**options))
 
 
+@torch_guarded
 def qkv_cross_pack4to1(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with `probs` packed along q_len, which 4 must divide."""
     return run_qkv(4, 1, probs, v, Options(**options))
 
 
+@torch_guarded
 def qkv_cross_pack4(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with every array packed. 4 must divide q_len and head_dim."""
     return run_qkv(4, 4, probs, v, Options(**options))

@@ -1,0 +1,142 @@
+"""Makes a vkattn call behave as a PyTorch operation. PyTorch is used only once the caller has imported it.
+
+PyTorch cannot see into such a call. Left alone, a trace would keep its result as a constant, and autograd would take
+its gradient for zero.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+from vkattn.core.host_arrays import is_torch
+from vkattn.core.tensor import Tensor
+from vkattn.errors import UnsupportedError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_NEVER_TORCH = frozenset({Tensor, type(None), bool, int, float, str})
+
+
+def torch_guarded(function: Callable[P, T], name: str | None = None) -> Callable[P, T]:
+    """For each public function that takes arrays: `forward_only` over all of its arguments."""
+    called = name or function.__qualname__
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        if "torch" not in sys.modules:
+            return function(*args, **kwargs)
+        result: T = forward_only(called, functools.partial(function, *args, **kwargs), *args, *kwargs.values())
+        return result
+
+    return guarded
+
+
+def forward_only(name: str, compute: Callable[[], Any], *inputs: object) -> Any:
+    """`compute()`, outside any compiled graph and with a backward pass that raises. It refuses to be traced."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return compute()
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(forward_only)(name, compute, *inputs)
+    tensors = _tensors_among(torch, inputs)
+    if not tensors:
+        return compute()
+    if _is_tracing(torch, tensors):
+        raise UnsupportedError(f"{name} cannot be traced: its result would become a constant; trace PyTorch's own")
+    if any(_has_tangent(torch, tensor) for tensor in tensors):
+        raise UnsupportedError(f"{name} has no forward-mode derivative: vkattn is for inference; use PyTorch's own")
+    trained = [tensor for tensor in tensors if tensor.requires_grad] if torch.is_grad_enabled() else []
+    if not trained:
+        return compute()
+    with torch.no_grad():
+        result = compute()
+    if isinstance(result, tuple):
+        return tuple(_with_failing_backward(name, each, trained) for each in result)
+    return _with_failing_backward(name, result, trained)
+
+
+def gradient_stand_in(*inputs: Any) -> Any:
+    """None, or a tensor that requires grad as one of `inputs` does, for the later calls that depend on them."""
+    torch = sys.modules.get("torch")
+    if torch and torch.is_grad_enabled() and any(is_torch(value) and value.requires_grad for value in inputs):
+        return torch.empty(0, requires_grad=True)
+    return None
+
+
+def autocast(value: Any) -> Any:
+    """`value` as `torch.autocast` hands it to attention and to linear layers."""
+    if not is_torch(value):
+        return value
+    torch = sys.modules["torch"]
+    if torch.is_autocast_enabled("cpu") and value.is_floating_point() and value.dtype != torch.float64:
+        return value.to(torch.get_autocast_dtype("cpu"))
+    return value
+
+
+def refuse_dropout(probability: float, name: str) -> None:
+    if getattr(probability, "ndim", 0) or probability != 0:
+        raise UnsupportedError(f"{name} is {probability!r}, but vkattn is for inference; pass 0, or call model.eval()")
+
+
+def _tensors_among(torch: Any, values: Iterable[object], depth: int = 4) -> list[Any]:
+    """Those in lists too, and the proxies that stand for them in `torch.fx`."""
+    found: list[Any] = []
+    for value in values:
+        if type(value) in _NEVER_TORCH:
+            continue
+        if isinstance(value, (torch.Tensor, torch.fx.Proxy)):
+            found.append(value)
+        elif depth and isinstance(value, (list, tuple)):
+            found += _tensors_among(torch, value, depth - 1)
+    return found
+
+
+def _is_tracing(torch: Any, tensors: list[Any]) -> bool:
+    """By `jit.trace`, by `fx.symbolic_trace`, or by `make_fx`, which `export` is built on."""
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(
+        torch.jit.is_tracing()
+        or any(isinstance(tensor, torch.fx.Proxy) for tensor in tensors)
+        or (make_fx and make_fx.get_innermost_proxy_mode())
+    )
+
+
+def _has_tangent(torch: Any, tensor: Any) -> bool:
+    try:
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    except RuntimeError:  # a kind of tensor that has no values to read either, and is refused for that
+        return False
+
+
+def _with_failing_backward(name: str, result: Any, trained: list[Any]) -> Any:
+    """`result` itself, unless it is an `out=` whose history autograd does not let change: then an alias of it."""
+    if not (is_torch(result) and result.is_floating_point()) or result.is_inference():
+        return result
+    views = sys.modules["torch"]._C._autograd
+    base = result if result._base is None else result._base
+    is_restricted = base is not result and views._get_creation_meta(result) != views.CreationMeta.DEFAULT
+    if is_restricted or (base.is_leaf and base.requires_grad):
+        result = result.detach()
+    return _failing_backward().apply(result, name, *trained)
+
+
+@functools.cache
+def _failing_backward() -> Any:
+    import torch
+
+    class VkattnForwardOnly(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, result: Any, name: str, *trained: Any) -> Any:
+            context.called = name
+            context.mark_dirty(result)
+            return result
+
+        @staticmethod
+        def backward(context: Any, *gradients: Any) -> Any:
+            raise UnsupportedError(
+                f"{context.called} has no backward pass: vkattn is for inference; train with PyTorch's own operation"
+            )
+
+    return VkattnForwardOnly
