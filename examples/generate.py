@@ -1,4 +1,4 @@
-"""Generates text with attention and the KV cache on a Vulkan device. Needs `pip install 'vkattn[transformers]'`."""
+"""Generates text with attention and the KV cache on a Vulkan device. Needs `pip install torch transformers`."""
 
 import argparse
 

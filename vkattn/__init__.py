@@ -26,6 +26,8 @@ from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
 from vkattn.runtime.process import default_device
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Device",
     "DeviceInfo",

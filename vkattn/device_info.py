@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from vkattn.ops.attention.plan.routes import attention_kernels
 from vkattn.runtime.capabilities import DeviceType, Limits, MatrixShape
 from vkattn.runtime.process import list_capabilities
+from vkattn.runtime.selection import ListedDevice
 
 
 @dataclass(frozen=True)
-class DeviceInfo:
-    """What a device offers on the "vulkan" back end. `Device(info.index)` opens it."""
+class DeviceInfo(ListedDevice):
+    """What a device offers on the "vulkan" back end. `Device(info)` opens it, and `device=` takes it."""
 
-    index: int
     name: str
     type: DeviceType
     driver: str

@@ -9,8 +9,16 @@ class InvalidArgumentError(VkattnError, ValueError):
     """An argument is wrong on any device."""
 
 
+class ArgumentTypeError(InvalidArgumentError, TypeError):
+    """An argument is of a type that Python's own functions answer with `TypeError`."""
+
+
 class UnsupportedError(VkattnError):
     """The call is valid, but this device, back end or kernel cannot run it."""
+
+
+class MissingLibraryError(UnsupportedError, ModuleNotFoundError):
+    """An optional library is not installed."""
 
 
 class PipelineError(UnsupportedError):
@@ -19,6 +27,10 @@ class PipelineError(UnsupportedError):
 
 class NoDeviceError(VkattnError):
     """There is no Vulkan loader, driver or matching device."""
+
+
+class UnknownDeviceError(NoDeviceError, InvalidArgumentError):
+    """`device=` names none of the machine's devices."""
 
 
 class OutOfMemoryError(VkattnError):

@@ -45,3 +45,7 @@ def test_without_a_driver_the_command_says_what_to_install(tmp_path):
     done = subprocess.run(command, env=os.environ | no_driver, capture_output=True, text=True)
     assert done.returncode == 1 and not done.stdout
     assert "install" in done.stderr.lower() and "Traceback" not in done.stderr
+
+
+def test_version():
+    assert vkattn_command("--version")[:2] == (0, f"vkattn {vkattn.__version__}\n")

@@ -44,3 +44,29 @@ def test_a_captured_call_needs_only_its_results_on_the_device(device):
             vkattn.attention(q, k, v, out=out, return_lse=True)
     graph.replay()
     assert_close(out.numpy(), reference.attention(q, k, v))
+
+
+def test_a_device_may_be_named(device, make_device):
+    info, arrays = vkattn.devices()[device.index], qkv(dtype=FP32)
+    own = make_device(info)
+    for name in (device.index, np.int64(device.index), str(device.index), device.name.upper(), info):
+        q = vkattn.to_device(arrays[0], name)
+        assert q.device is device and vkattn.to_device(q, name) is q
+        assert vkattn.KVCache(1, 1, 8, device=name).device is device
+        assert vkattn.QuantizedWeight.from_bytes(bytes(4), (1, 1), "F32", name).device is device
+        assert vkattn.kernels.transpose_32(vkattn.to_device(normal(4, 8)), device=name).device is device
+        assert_close(vkattn.attention(*arrays, device=name), reference.attention(*arrays))
+    assert vkattn.attention(*(vkattn.to_device(each, own) for each in arrays), device=info).device is own
+    with pytest.raises(vkattn.NoDeviceError, match="^device is 99"):
+        vkattn.to_device(arrays[0], 99)
+
+
+def test_a_device_that_was_named_first_becomes_the_default_and_is_replaced_once_closed(run_python):
+    run_python("""
+        import os, vkattn
+        os.environ["VKATTN_DEVICE"] = "0"
+        named = vkattn.to_device([1.0], 0).device
+        assert named is vkattn.default_device()
+        named.close()
+        assert named is not vkattn.to_device([1.0], 0).device is vkattn.default_device()
+    """)

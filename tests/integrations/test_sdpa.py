@@ -167,7 +167,7 @@ def test_importing_vkattn_imports_no_optional_library(run_python):
         try:
             vkattn.integrations.transformers
         except ImportError as error:
-            assert "pip install 'vkattn[transformers]'" in str(error), error
+            assert "pip install torch transformers" in str(error) and isinstance(error, vkattn.VkattnError), error
         else:
             raise AssertionError
     """)

@@ -40,7 +40,7 @@ def move(device, source, target, words, source_word=0, target_word=0):
 
 def test_without_kp_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "kp", None)
-    with pytest.raises(vkattn.UnsupportedError, match=r'pip install "vkattn\[kompute\]"'):
+    with pytest.raises(vkattn.UnsupportedError, match="pip install kp==0.9.0"):
         vkattn.Device(backend="kompute")
 
 

@@ -65,7 +65,7 @@ def draw(results: Results, path: Path) -> bool:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise UnsupportedError("the chart needs matplotlib: pip install 'vkattn[bench]'") from None
+        raise UnsupportedError("the chart needs matplotlib: pip install matplotlib") from None
     panels = {title: bars for title, (group, unit) in _PANELS.items() if (bars := _bars(results, group, unit))}
     wide = [title for title in panels if _PANELS[title][0] == "prefill"]
     rows = [row for row in (wide, [title for title in panels if title not in wide]) if row]

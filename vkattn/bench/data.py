@@ -99,7 +99,7 @@ def _random_rows(format: str, depth: int) -> tuple[HostArray, HostArray]:
     try:
         import gguf
     except ImportError:
-        raise UnsupportedError("checking quantized weights needs gguf: pip install 'vkattn[bench]'") from None
+        raise UnsupportedError("checking quantized weights needs gguf: pip install gguf") from None
     generator = np.random.default_rng(4)
     count, nbytes = BLOCK_FORMATS[format].block_weights, BLOCK_FORMATS[format].block_bytes
     blocks = generator.integers(0, 256, (_DISTINCT_ROWS, depth // count, nbytes), np.uint8)

@@ -1,7 +1,6 @@
 """The results of a check, as Markdown and as JSON."""
 
 import dataclasses
-import importlib.metadata
 import itertools
 import json
 import math
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vkattn import __version__
 from vkattn.check.run import Outcome
 from vkattn.runtime.device import Device
 
@@ -56,8 +56,9 @@ def _share_of_limit(outcome: Outcome) -> float:
 
 
 def _software() -> dict[str, str]:
-    try:
-        version = importlib.metadata.version("vkattn")
-    except importlib.metadata.PackageNotFoundError:
-        version = "(not installed)"
-    return {"vkattn": version, "Python": platform.python_version(), "NumPy": np.__version__, "OS": platform.platform()}
+    return {
+        "vkattn": __version__,
+        "Python": platform.python_version(),
+        "NumPy": np.__version__,
+        "OS": platform.platform(),
+    }

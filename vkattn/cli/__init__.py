@@ -1,9 +1,11 @@
 """The `vkattn` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from vkattn import __version__
 from vkattn.cli.bench import run_benchmark
 from vkattn.cli.check import check_kernels
 from vkattn.cli.compile import compile_shaders
@@ -19,8 +21,16 @@ app.command("devices")(list_devices)
 app.command("run")(run_attention)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vkattn {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _describe() -> None:
+def _describe(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Attention for any Vulkan GPU."""
 
 

@@ -95,5 +95,5 @@ def _safetensors() -> Any:
     try:
         import safetensors.numpy
     except ImportError:
-        raise UnsupportedError(".safetensors files need: pip install 'vkattn[safetensors]'") from None
+        raise UnsupportedError(".safetensors files need: pip install safetensors") from None
     return safetensors

@@ -7,7 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vkattn.core.arrays import Array, ArrayLike, as_array, check_out, common_device, refuse_host_result_in_capture
+from vkattn.core.arrays import (
+    Array,
+    ArrayLike,
+    DeviceLike,
+    as_array,
+    check_out,
+    common_device,
+    refuse_host_result_in_capture,
+)
 from vkattn.core.host_arrays import causal_mask
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import BOOL, FLOAT32_MAX, HOST_FLOATS, INT32, DType, device_dtype
@@ -114,7 +122,7 @@ def check_size(name: str, array: Array, device: Device) -> None:
 
 
 def result_device(
-    device: Device | None, inputs: Mapping[str, object], out: ArrayLike, shape: Shape, dtype: DType, *, like: str
+    device: DeviceLike | None, inputs: Mapping[str, object], out: ArrayLike, shape: Shape, dtype: DType, *, like: str
 ) -> Device:
     """The device of a call, once it is certain that its result can be delivered.
 

@@ -1,5 +1,6 @@
 """Takes NumPy arrays, CPU PyTorch tensors and `Tensor`s in, and gives the same kind back."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +11,16 @@ from vkattn.core.host_arrays import host_array, is_torch, to_torch, write
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import BFLOAT16, FLOAT32_MAX, FLOAT64, INT32, DType, HostArray, device_dtype
-from vkattn.errors import InvalidArgumentError
+from vkattn.errors import InvalidArgumentError, NoDeviceError, UnknownDeviceError
+from vkattn.runtime import selection
 from vkattn.runtime.device import Device
-from vkattn.runtime.process import default_device
+from vkattn.runtime.process import default_device, list_capabilities, shared_device
 
 Array = Tensor | HostArray
 # What users pass and get. PyTorch's type cannot be named without importing it.
 ArrayLike = Any
+# What `device=` takes.
+DeviceLike = Device | selection.Selector
 
 
 def as_array(value: ArrayLike, name: str) -> Array:
@@ -30,10 +34,12 @@ def as_array(value: ArrayLike, name: str) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def common_device(device: Device | None, arrays: Mapping[str, object]) -> Device:
+def common_device(device: DeviceLike | None, arrays: Mapping[str, object]) -> Device:
     """The one device of the `Tensor`s among `arrays`, which must be `device` if that is given."""
     if device is not None and not isinstance(device, Device):
-        raise InvalidArgumentError(f"device is {device!r}; pass a vkattn.Device, such as vkattn.Device(0)")
+        index = _index_of(device)
+        own = (array.device for array in arrays.values() if isinstance(array, Tensor) and array.device.index == index)
+        device = next(own, None) or shared_device(index)
     owner = "device"
     for name, array in arrays.items():
         if isinstance(array, Tensor):
@@ -44,8 +50,22 @@ def common_device(device: Device | None, arrays: Mapping[str, object]) -> Device
     return device or default_device()
 
 
+def _index_of(selector: selection.Selector) -> int:
+    if not isinstance(selector, selection.Selector | np.integer) or isinstance(selector, bool):
+        raise InvalidArgumentError(f"device is {selector!r}; pass a Device, a DeviceInfo, an index or a part of a name")
+    return _known_index(selector)
+
+
+@functools.lru_cache(maxsize=64)
+def _known_index(selector: selection.Selector) -> int:
+    try:
+        return selection.choose(list_capabilities(), selector)
+    except NoDeviceError as error:
+        raise UnknownDeviceError(f"device is {selector!r}, but {error}") from None
+
+
 @torch_guarded
-def to_device(array: ArrayLike, device: Device | None = None, *, out: Tensor | None = None) -> Tensor:
+def to_device(array: ArrayLike, device: DeviceLike | None = None, *, out: Tensor | None = None) -> Tensor:
     """Copy an array to a device. float64 becomes float32, finite values staying finite, and 64-bit integers int32.
 
     With `out`, the copy goes into that tensor after all earlier work: this is how a graph gets new inputs.
@@ -56,7 +76,7 @@ def to_device(array: ArrayLike, device: Device | None = None, *, out: Tensor | N
             raise InvalidArgumentError(f"out is {type(out).__name__}; pass a Tensor")
         check_out(out, source.shape, device_dtype(source.dtype), {})
     if isinstance(source, Tensor):
-        if out is None and (device is None or device is source.device):
+        if out is None and (device is None or common_device(device, {}) is source.device):
             return source
         source = source.numpy()
     return upload(saturated(source), common_device(device, {"out": out}), "array", out)

@@ -3,14 +3,16 @@
 import importlib
 from types import ModuleType
 
-_EXTRAS = {"distributed": "torch", "onnx": "onnx", "torch": "torch", "transformers": "transformers"}
+from vkattn.errors import MissingLibraryError
+
+_LIBRARIES = {"distributed": "torch", "onnx": "onnx", "torch": "torch", "transformers": "torch transformers"}
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in _EXTRAS:
+    if name not in _LIBRARIES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
         return importlib.import_module(f"{__name__}.{name}")
     except ModuleNotFoundError as error:
-        advice = f"{__name__}.{name} needs {error.name}: pip install 'vkattn[{_EXTRAS[name]}]'"
-        raise ModuleNotFoundError(advice, name=error.name) from error
+        advice = f"{__name__}.{name} needs {error.name}: pip install {_LIBRARIES[name]}"
+        raise MissingLibraryError(advice, name=error.name) from error

@@ -10,7 +10,7 @@ import torch
 import torch.distributed
 
 from vkattn.core.arguments import flag, item_integers
-from vkattn.core.arrays import ArrayLike, as_array, common_device, deliver, upload
+from vkattn.core.arrays import ArrayLike, DeviceLike, as_array, common_device, deliver, upload
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import forward_only
 from vkattn.dtypes import HostArray
@@ -18,7 +18,6 @@ from vkattn.errors import InvalidArgumentError, VkattnError
 from vkattn.ops.attention import api as local
 from vkattn.ops.attention.arguments import MOST_TOKENS
 from vkattn.ops.attention.merge import merge_states
-from vkattn.runtime.device import Device
 
 __all__ = ["attention"]
 
@@ -34,7 +33,7 @@ def attention(
     sinks: ArrayLike = None,
     layout: str = "bhsd",
     return_lse: bool = False,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
     **options: Any,
 ) -> Any:
     """`vkattn.attention` over the keys of all ranks, taken in rank order. Every rank calls it, and gets the result.

@@ -5,13 +5,12 @@ from typing import Any
 
 from vkattn.compiler.module import Scalar
 from vkattn.core import arrays
-from vkattn.core.arrays import Array, ArrayLike
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike
 from vkattn.core.copy import dense
 from vkattn.core.launch import specialize as specialize_shader
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError
-from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Kernel
 
 
@@ -32,7 +31,7 @@ class PortCall:
     The first array decides the kind of the results. Arrays that are None are left out.
     """
 
-    def __init__(self, device: Device | None, out: ArrayLike = None, /, **given: ArrayLike) -> None:
+    def __init__(self, device: DeviceLike | None, out: ArrayLike = None, /, **given: ArrayLike) -> None:
         first = next(iter(given))
         self._given = {name: value for name, value in given.items() if value is not None or name == first}
         self._like = given[first]

@@ -77,7 +77,7 @@ class Device:
 
     def __init__(
         self,
-        selector: int | str | None = None,
+        selector: selection.Selector | None = None,
         *,
         backend: str | None = None,
         limits: Mapping[str, Any] | None = None,

@@ -10,6 +10,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from vkattn.errors import UnsupportedError
+from vkattn.runtime import selection
 from vkattn.runtime.capabilities import Capabilities
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class _Process:
         self.lock = threading.RLock()
         self.devices: weakref.WeakSet[Device] = weakref.WeakSet()
         self.default: Device | None = None
+        self.shared: dict[int, Device] = {}  # by index, those that `device=` has named
         self.used_vulkan = False
         self.forked = False
         self.exiting_thread: int | None = None
@@ -83,10 +85,23 @@ def default_device() -> Device:
     """The device that calls use when none is given. One that was closed or lost is replaced."""
     device = this_process.default
     if device is None or not device.is_usable:
-        from vkattn.runtime.device import Device  # which imports this module
-
         with this_process.lock:
             device = this_process.default
             if device is None or not device.is_usable:
-                device = this_process.default = Device()
+                device = this_process.default = shared_device(_default_index())
     return device
+
+
+def shared_device(index: int) -> Device:
+    """The one `Device` of that index which all calls that name it use. One that was closed or lost is replaced."""
+    from vkattn.runtime.device import Device  # which imports this module
+
+    with this_process.lock:
+        device = this_process.shared.get(index)
+        if device is None or not device.is_usable:
+            device = this_process.shared[index] = Device(index)
+    return device
+
+
+def _default_index() -> int:
+    return selection.choose(list_capabilities(), os.environ.get("VKATTN_DEVICE"))

@@ -11,10 +11,24 @@ from vkattn.runtime.capabilities import FEATURES, Capabilities, Limits
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 
 
-def choose(devices: Sequence[Capabilities], selector: int | str | None) -> int:
+@dataclasses.dataclass(frozen=True)
+class ListedDevice:
+    """The base of `DeviceInfo`."""
+
+    index: int
+
+
+Selector = int | str | ListedDevice
+
+
+def choose(devices: Sequence[Capabilities], selector: Selector | None) -> int:
     """The index that `selector` names. Among several matches, the fastest type wins."""
+    if isinstance(selector, ListedDevice):
+        selector = selector.index
     if isinstance(selector, bool) or not isinstance(selector, numbers.Integral | str | None):
-        raise InvalidArgumentError(f"selector is {selector!r}; pass a device's index or a part of its name")
+        raise InvalidArgumentError(
+            f"selector is {selector!r}; pass a device's index, a part of its name or its DeviceInfo"
+        )
     wanted = "" if selector is None else str(selector).strip().lower()
     matches = [index for index in range(len(devices)) if str(index) == wanted]
     # A short number is an index, even where a name contains it; "4090" is a name.

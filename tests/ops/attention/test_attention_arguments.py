@@ -44,7 +44,7 @@ BAD = [
     *(("^layout ", {"layout": value}) for value in ("bhds", None, np.array(["bhsd", "bshd"]))),
     ("^return_lse ", {"return_lse": "yes"}),
     *(("^kernel ", {"kernel": value}) for value in ("flash", None, ["auto"], np.array(["auto", "auto"]))),
-    *(("^device ", {"device": value}) for value in (0, "cpu")),
+    *(("^device ", {"device": value}) for value in (1.0, True, "no such name")),
     ("^out ", {"out": Q.tolist()}),
     ("^out ", {"out": np.empty(Q.shape, FP32)}),
     ("^out ", {"out": np.empty((2, 9, 4, 8), FP16)}),

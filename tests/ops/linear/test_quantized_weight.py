@@ -1,6 +1,7 @@
 """Loading weights: from bytes and from GGUF files, their size on the device, and what is refused."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from quantized import FORMATS, dequantize, error, normal, random_blocks
@@ -92,3 +93,45 @@ def test_absurd_sizes_are_refused_at_once(device):
         QuantizedWeight.from_bytes(np.broadcast_to(np.uint8(0), (2**34, 176)), (2**34, 256), "Q5_K")
     with pytest.raises(vkattn.UnsupportedError, match="the most is 1,048,576"):
         QuantizedWeight.from_bytes(np.broadcast_to(np.float16(0), (1, 2**33)), (1, 2**33), "F16")
+
+
+@pytest.mark.once
+def test_a_big_endian_file(tmp_path):
+    values = normal(4, 32)
+    writer = gguf.GGUFWriter(tmp_path / "big.gguf", "llama", endianess=gguf.GGUFEndian.BIG)
+    writer.add_tensor("floats", values.copy())
+    writer.add_tensor("blocks", random_blocks("Q8_0", 4, 32), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    floats, blocks = gguf.GGUFReader(tmp_path / "big.gguf").tensors
+    assert error(vkattn.linear(values, QuantizedWeight.from_gguf(floats), kernel="tiled"), values @ values.T) < 1e-5
+    with pytest.raises(vkattn.InvalidArgumentError, match="'blocks'.*big-endian"):
+        QuantizedWeight.from_gguf(blocks)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("data", "format", "message"),
+    [
+        (np.ones((4, 32), ml_dtypes.bfloat16), "F16", "bfloat16, which contradicts"),
+        (np.ones((4, 16), np.float32), "F16", "float32, which contradicts"),
+        (np.ones((4, 16), np.float64), "F32", "float64, which contradicts"),
+        (np.ones((4, 32), np.int32), "F32", "int32, which contradicts"),
+        (np.ones((4, 17), np.float16), "Q8_0", "quantize it first"),
+        (np.ones((32, 4), np.float32), "F32", r"shape \(32, 4\)"),
+        (np.ma.masked_equal(np.eye(4, 32, dtype=np.float32), 1), "F32", "masked array"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_array_that_contradicts_its_format(data, format, message):
+    with pytest.raises(vkattn.InvalidArgumentError, match=message):
+        QuantizedWeight.from_bytes(data, (4, 32), format)
+
+
+@pytest.mark.once
+def test_words_that_straddle_rows():
+    blocks, x = random_blocks("Q8_0", 2, 32), normal(3, 32)
+    weight = QuantizedWeight.from_bytes(blocks.ravel().view(np.uint32), (2, 32), "Q8_0")
+    assert error(vkattn.linear(x, weight, kernel="tiled"), x @ dequantize(blocks, "Q8_0").T) < 1e-5

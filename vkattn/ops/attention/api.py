@@ -9,6 +9,7 @@ from vkattn.core.arguments import check_size, flag, float_array, integer_array, 
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
+    DeviceLike,
     deliver,
     refuse_host_result_in_capture,
     resident,
@@ -20,7 +21,6 @@ from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention import routing
 from vkattn.ops.attention.arguments import Options, check_options
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, ROUTES
-from vkattn.runtime.device import Device
 
 MOST_HEAD_DIM = 576
 KERNELS = ("auto", *ROUTES)
@@ -47,7 +47,7 @@ def attention(
     return_lse: bool = False,
     out: ArrayLike = None,
     kernel: str = "auto",
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> Any:
     """softmax(scale · q kᵀ + terms) v, with fp32 sums.
 
@@ -105,7 +105,7 @@ def _attention(
     layout: str,
     return_lse: bool,
     kernel: str,
-    device: Device | None,
+    device: DeviceLike | None,
 ) -> Any:
     like = q
     q, k, v = (head_major(value, name, layout) for name, value in (("q", q), ("k", k), ("v", v)))
@@ -148,7 +148,7 @@ def run_checked(
     return_lse: bool,
     out: ArrayLike,
     kernel: str,
-    device: Device | None,
+    device: DeviceLike | None,
 ) -> Any:
     """The rest of a call, once q, k, v (in "bhsd" order), `options` and `kernel` are checked. `like` is q as given."""
     return_lse = flag("return_lse", return_lse)

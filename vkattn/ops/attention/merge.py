@@ -6,6 +6,7 @@ from typing import Any
 from vkattn.core.arguments import check_size
 from vkattn.core.arrays import (
     ArrayLike,
+    DeviceLike,
     as_array,
     common_device,
     deliver,
@@ -23,18 +24,18 @@ from vkattn.integers import ceil_div
 from vkattn.ops.attention import launchers
 from vkattn.ops.attention.api import head_major
 from vkattn.ops.attention.plan.splits import merge_shape
-from vkattn.runtime.device import Device
 
 
 @torch_guarded
 def merge_states(
-    outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike], *, layout: str = "bhsd", device: Device | None = None
+    outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike], *, layout: str = "bhsd", device: DeviceLike | None = None
 ) -> tuple[Any, Any]:
     """Join attention over disjoint sets of keys into (result, lse) over all of them.
 
     `outputs` and `lses` hold what `attention(..., return_lse=True)` gave for each set, as lists or stacked along a
     first axis. A set that a query saw nothing of has an LSE of −∞, and counts for nothing. Give `sinks` to one of the
-    calls only.
+    calls only. Parts whose every key is under a huge finite mask cannot be weighed, as that mask is all that is left
+    of their float32 LSEs: they count equally. Hide keys with a bool mask or −∞.
     """
     outputs, lses = _unstack(outputs, "outputs"), _unstack(lses, "lses")
     if len(outputs) != len(lses) or not outputs:

@@ -6,8 +6,9 @@ import numpy as np
 
 from vkattn.core import prepared
 from vkattn.core.arguments import check_size, integer, item_integers
-from vkattn.core.arrays import Array, ArrayLike, as_array, common_device, resident, upload
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, as_array, common_device, resident, upload
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import forward_only, gradient_stand_in, torch_guarded
 from vkattn.dtypes import INT32, Q8_0, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.api import check_head_dim, head_major
@@ -16,7 +17,6 @@ from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.read import attend_cached
 from vkattn.ops.cache.storage import CacheStorage, storage_dtype
 from vkattn.ops.cache.write import append
-from vkattn.runtime.device import Device
 
 _FIRST_CAPACITY = 256
 
@@ -40,7 +40,7 @@ class KVCache:
         value_dim: int | None = None,
         dtype: Any = "float16",
         capacity: int | None = None,
-        device: Device | None = None,
+        device: DeviceLike | None = None,
     ) -> None:
         self.batch = integer("batch", batch, high=None)
         self.kv_heads = integer("kv_heads", kv_heads, high=None)
@@ -54,6 +54,7 @@ class KVCache:
         capacity = _FIRST_CAPACITY if capacity is None else integer("capacity", capacity, high=None)
         self.device = common_device(device, {})
         self._last_kinds: object = None
+        self._trained: object = None  # stands for the tokens that required grad
         with self.device.unobserved():
             self._storage = CacheStorage(
                 self.device, self.batch, self.kv_heads, capacity, self.head_dim, self.value_dim, stored
@@ -76,6 +77,14 @@ class KVCache:
 
         With `layout="bshd"` they are [B,S,Hk,·]. If they do not fit, this raises and the cache stays as it was.
         """
+        if type(k) is Tensor and type(v) is Tensor and counts is None:  # a decode step pays nothing for the guards
+            self._append(k, v, counts)
+        else:
+            forward_only("KVCache.append", lambda: self._append(k, v, counts), k, v, counts)
+            if self._trained is None:
+                self._trained = gradient_stand_in(k, v)
+
+    def _append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike) -> None:
         device, storage, lengths = self.device, self._storage, self._lengths
         k, v = self._new_tokens(k, v, layout)
         tokens = k.shape[2]
@@ -114,7 +123,10 @@ class KVCache:
         The last axis of a mask or bias is at least the longest length; inside `capture()`, the capacity.
         """
         sizes = (self.head_dim, self.value_dim)
-        return attend_cached(self._storage, self._lengths, sizes, q, out, causal, layout, return_lse, kernel, options)
+        call = (self._storage, self._lengths, sizes, q, out, causal, layout, return_lse, kernel, options)
+        if type(q) is Tensor and not options and (out is None or type(out) is Tensor):
+            return attend_cached(*call)
+        return forward_only("KVCache.attend", lambda: attend_cached(*call), q, out, self._trained, *options.values())
 
     def read(self, start: int = 0, stop: int | None = None) -> tuple[Tensor, Tensor]:
         """Copies of the keys and the values from token `start` up to `stop`, by default the longest length.
@@ -130,6 +142,7 @@ class KVCache:
             stop = longest if stop is None else integer("stop", stop, 0, longest)
             return self._storage.read(integer("start", start, 0, stop), stop, self.head_dim, self.value_dim)
 
+    @torch_guarded
     def truncate(self, length: ArrayLike) -> None:
         """Drop the tokens from `length` on: an int, or one per item. An item that is shorter stays as it is."""
         self._refuse_in_capture("truncate")
@@ -143,7 +156,9 @@ class KVCache:
     def reset(self) -> None:
         """Drop all tokens, and keep the memory."""
         self.truncate(0)
+        self._trained = None
 
+    @torch_guarded
     def reorder(self, indices: ArrayLike) -> None:
         """Make item i a copy of item `indices[i]`, as beam search does. Captured graphs stay valid."""
         self._refuse_in_capture("reorder")

@@ -6,6 +6,7 @@ from vkattn.core.arguments import check_size, float_array, integer, one_of, resu
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
+    DeviceLike,
     deliver,
     dense_on,
 )
@@ -19,7 +20,6 @@ from vkattn.ops.attention.api import KERNELS, check_head_dim
 from vkattn.ops.attention.arguments import check_options
 from vkattn.ops.attention.ported import cross
 from vkattn.ports.ncnn.project import project
-from vkattn.runtime.device import Device
 
 _PROJECTIONS = {"q": "query", "k": "key", "v": "value"}
 
@@ -44,7 +44,7 @@ def multihead_attention(
     scale: float | None = None,
     out: ArrayLike = None,
     kernel: str = "cross",
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> Any:
     """ncnn's MultiHeadAttention layer: project the inputs, attend with `num_heads` heads, and project the result.
 

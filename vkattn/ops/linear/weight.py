@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.core.arrays import common_device
-from vkattn.core.host_arrays import is_torch
+from vkattn.core.arrays import DeviceLike, common_device
+from vkattn.core.host_arrays import host_array, is_torch
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError
@@ -18,7 +18,8 @@ from vkattn.ops.linear.formats import BLOCK_FORMATS, QUAD, BlockFormat
 from vkattn.ops.linear.packed import PackedRows
 from vkattn.ops.linear.plan.plans import band_rows, piece_rows
 from vkattn.ops.linear.repack import empty_rows, repack
-from vkattn.runtime.device import Device
+
+_PLAIN_FORMATS: dict[str, type] = {"F16": np.float16, "F32": np.float32}
 
 
 class QuantizedWeight:
@@ -37,15 +38,19 @@ class QuantizedWeight:
 
     @classmethod
     @torch_guarded
-    def from_bytes(cls, data: Any, shape: Sequence[int], format: str, device: Device | None = None) -> QuantizedWeight:
+    def from_bytes(
+        cls, data: Any, shape: Sequence[int], format: str, device: DeviceLike | None = None
+    ) -> QuantizedWeight:
         """Load rows as a GGUF file holds them.
 
-        `data` is bytes, or an array whose bytes in C order are meant; it is free on return. `shape` is (out, in), and
-        `format` is "Q4_K", "Q5_K", "Q6_K", "Q5_1", "Q8_0", "F16" or "F32".
+        `data` is bytes, or an array whose bytes in C order are meant; it is free on return. An array of floats must
+        have the format's own type. `shape` is (out, in), and `format` is "Q4_K", "Q5_K", "Q6_K", "Q5_1", "Q8_0", "F16"
+        or "F32".
         """
         block_format = _block_format(format)
         rows, depth = _matrix_shape(shape, block_format)
         array = _array_of(data)
+        _check_elements(array, block_format, (rows, depth))
         row_bytes = block_format.row_bytes(depth)
         if array.nbytes != rows * row_bytes:
             raise InvalidArgumentError(
@@ -67,7 +72,7 @@ class QuantizedWeight:
             return cls(tuple(repack(blocks[first : first + target.rows], target) for first, target in targets.items()))
 
     @classmethod
-    def from_gguf(cls, tensor: Any, device: Device | None = None) -> QuantizedWeight:
+    def from_gguf(cls, tensor: Any, device: DeviceLike | None = None) -> QuantizedWeight:
         """Load one of the `tensors` of a `gguf.GGUFReader`."""
         try:
             name, data, format, sizes = tensor.name, tensor.data, tensor.tensor_type.name, list(map(int, tensor.shape))
@@ -78,6 +83,8 @@ class QuantizedWeight:
         while len(sizes) > 2 and sizes[-1] == 1:
             sizes.pop()
         try:
+            if not np.asarray(tensor.shape).dtype.isnative and _block_format(format).block_weights > 1:
+                raise InvalidArgumentError("its blocks are big-endian; convert the file with gguf-convert-endian")
             return cls.from_bytes(data, tuple(reversed(sizes)), format, device)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"tensor {name!r}: {error}") from None
@@ -115,9 +122,8 @@ def _matrix_shape(shape: Sequence[int], format: BlockFormat) -> tuple[int, int]:
 
 def _array_of(data: Any) -> HostArray:
     try:
-        source = data.detach().numpy() if is_torch(data) else data
-        array = source if isinstance(source, np.ndarray) else np.asarray(memoryview(source))
-    except (TypeError, ValueError, RuntimeError):
+        array = host_array(data if is_torch(data) or isinstance(data, np.ndarray) else memoryview(data), "data")
+    except TypeError:
         array = None
     if array is None or array.dtype.kind not in "iufV" or array.dtype.hasobject:
         what = data.dtype if isinstance(data, np.ndarray) else type(data).__name__
@@ -125,9 +131,25 @@ def _array_of(data: Any) -> HostArray:
     return array
 
 
+def _check_elements(array: HostArray, format: BlockFormat, shape: tuple[int, int]) -> None:
+    """Bytes, unsigned words and records may hold any format. Other elements are numbers of the format's type."""
+    dtype, own = array.dtype, _PLAIN_FORMATS.get(format.name)
+    is_raw = dtype.kind == "u" or issubclass(dtype.type, np.void)
+    if is_raw or (dtype.kind == "i" and (own is None or dtype.itemsize == 1)):
+        return
+    if dtype.type is not own:
+        advice = "quantize it first" if own is None else f"convert it to {own.__name__}"
+        raise InvalidArgumentError(
+            f"data is {dtype.name}, which contradicts the format {format.name}; {advice}, or if its bytes are meant, "
+            "view it as uint8"
+        )
+    if array.shape == shape[::-1] != shape and 1 not in shape:
+        raise InvalidArgumentError(f"data has shape {array.shape}, but shape is {shape}; both are (out, in)")
+
+
 def _rows_of_bytes(array: HostArray, rows: int) -> HostArray:
-    """uint8 [rows, bytes], with no copy if each row is contiguous."""
-    matrix = np.asarray(array).reshape(rows, -1)
+    """uint8 [rows, bytes], with no copy if each row is contiguous. An element may straddle two rows."""
+    matrix = array.reshape(1 if array.size % rows else rows, -1)
     if matrix.strides[1] != matrix.itemsize or not matrix.dtype.isnative:
         matrix = np.ascontiguousarray(matrix, matrix.dtype.newbyteorder("="))
-    return matrix.view(np.uint8)
+    return matrix.view(np.uint8).reshape(rows, -1)

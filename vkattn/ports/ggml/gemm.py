@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn.core.arguments import flag, integer
-from vkattn.core.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.launch import launch
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -16,7 +16,6 @@ from vkattn.ports.call import PortCall, sized_kernel
 from vkattn.ports.ggml.paths import Path, quads, uses_images, variant
 from vkattn.ports.ggml.plan import WORK_PER_PRODUCT
 from vkattn.ports.ggml.transpose import TOKEN_TILE
-from vkattn.runtime.device import Device
 
 BLOCK = 256
 SCALE_BYTES = 12
@@ -66,7 +65,7 @@ def gemm_noshuffle_q5_k_f32(
     path: Path = "buffer",
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Multiply Q5_K weights W [m, k] by n tokens in fp32: `dst[t, r] = sum(W[r, c] * activations_t[c, t])`.
 

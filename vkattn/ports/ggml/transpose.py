@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vkattn.core.arguments import flag
-from vkattn.core.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.launch import launch
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -13,7 +13,6 @@ from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT32, DType
 from vkattn.integers import ceil_div, round_up
 from vkattn.ports.call import PortCall, sized_kernel
 from vkattn.ports.ggml.paths import Path, quads, uses_images, variant
-from vkattn.runtime.device import Device
 
 # The GEMM reads tokens in eights.
 TOKEN_TILE = 8
@@ -50,7 +49,7 @@ def transpose_16(
     path: Path = "buffer",
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Transpose 16-bit elements bit for bit: `output[c, r] = input[r, c]`.
 
@@ -68,7 +67,7 @@ def transpose_32(
     path: Path = "buffer",
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Transpose 32-bit elements bit for bit: `output[c, r] = input[r, c]`.
 
@@ -84,7 +83,7 @@ def transpose_32_16(
     path: Path = "buffer",
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Prepare activations for `gemm_noshuffle_q5_k_f32`: `output[c, r] = float16(input[r, c])`.
 

@@ -3,14 +3,13 @@
 from typing import Literal
 
 from vkattn.core.arguments import flag, integer, one_of, softmax_scale
-from vkattn.core.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
 from vkattn.ports.call import PortCall
 from vkattn.ports.mnn import arguments, products
 from vkattn.ports.mnn.arguments import KEY_CACHE, VALUE_CACHE, MaskMode
-from vkattn.runtime.device import Device
 
 
 @torch_guarded
@@ -26,7 +25,7 @@ def matmul_qk_div_mask_prefill(
     mask_len: int | None = None,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Masked scores [B,H,kv_len,Sq4] of `query_t` [B,H,D,Sq4] and the first `kv_len` keys of `key_cache` [B,Hk,D,Lmax].
 
@@ -61,7 +60,7 @@ def matmul_qk_decode(
     scale: float | None = None,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Scores [B,H,kv_len] of `query` [B,H,D] and `key_cache` [B,Hk,D,Lmax]. `scale` defaults to 1/sqrt(D)."""
     call = PortCall(device, out, query=query, key_cache=key_cache)
@@ -82,7 +81,7 @@ def matmul_qkv_prefill(
     attention_c4: bool = False,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """[B,q_len,H,D] from `probs` [B,H,L,Sq4] and `value_cache` [B,Hk,Lmax,D]; in the C4 layout with `attention_c4`."""
     call = PortCall(device, out, probs=probs, value_cache=value_cache)
@@ -104,7 +103,7 @@ def matmul_qkv_decode_b4(
     unroll: Literal[4, 8] = 8,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """[B,H,D] from `probs` [B,H,L] and `value_cache` [B,Hk,Lmax,D]: 4 channels an invocation, `unroll` keys a step."""
     return _qkv_decode(PortCall(device, out, probs=probs, value_cache=value_cache), 4, unroll, specialize, out)
@@ -118,7 +117,7 @@ def matmul_qkv_decode_b8(
     unroll: Literal[4, 8] = 8,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """[B,H,D] from `probs` [B,H,L] and `value_cache` [B,Hk,Lmax,D]: 8 channels an invocation, `unroll` keys a step."""
     return _qkv_decode(PortCall(device, out, probs=probs, value_cache=value_cache), 8, unroll, specialize, out)

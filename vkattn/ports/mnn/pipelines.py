@@ -1,7 +1,7 @@
 """MNN's attention layer: append to the caches, and attend over them, by one of three pipelines."""
 
 from vkattn.core.arguments import flag, integer, one_of, softmax_scale
-from vkattn.core.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.errors import InvalidArgumentError, UnsupportedError
@@ -12,7 +12,6 @@ from vkattn.ports.mnn.budget import Pipeline, Sizes, obstacle
 from vkattn.ports.mnn.products import Scoring
 from vkattn.ports.mnn.stages import Job, run_pipeline
 from vkattn.ports.scratch import Scratch
-from vkattn.runtime.device import Device
 
 
 @torch_guarded
@@ -32,7 +31,7 @@ def staged_attention(
     attention_c4: bool = False,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Attention of `query` [B,Sq,H,D] over `past_len` cached tokens and the new `key` and `value` [B,S,Hk,D].
 

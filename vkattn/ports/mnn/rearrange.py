@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from vkattn.core.arguments import flag, integer
-from vkattn.core.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
 from vkattn.ports.call import PortCall
 from vkattn.ports.mnn import moves
 from vkattn.ports.mnn.arguments import KEY_CACHE, MASK_DTYPES, VALUE_CACHE, check_qkv, check_room, tile, token_shape
-from vkattn.runtime.device import Device
 
 
 @torch_guarded
@@ -28,7 +27,7 @@ def rearrange_qkv(
     value_c4: bool = False,
     specialize: bool = False,
     out: Sequence[ArrayLike] | None = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> tuple[ArrayLike, ArrayLike, ArrayLike]:
     """Pad `query` [B,Sq,H,D], `key` and `value` [B,S,Hk,D] with zeros for long prefill, and transpose the first two.
 
@@ -67,7 +66,7 @@ def rearrange_mask(
     tile_kv: int = 32,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Pad a float or int32 `mask` [Bm,Sq,Lm] with zeros, to multiples of `tile_q` rows and `tile_kv` columns."""
     call = PortCall(device, out, mask=mask)
@@ -81,7 +80,7 @@ def rearrange_mask(
 
 @torch_guarded
 def rearrange_mask_shortprefill(
-    mask: ArrayLike, *, specialize: bool = False, out: ArrayLike = None, device: Device | None = None
+    mask: ArrayLike, *, specialize: bool = False, out: ArrayLike = None, device: DeviceLike | None = None
 ) -> ArrayLike:
     """Transpose a float or int32 `mask` [Bm,Sq,Lm] to mask_t [Bm,Lm4,Sq4], padded with zeros to multiples of 4."""
     call = PortCall(device, out, mask=mask)
@@ -102,7 +101,7 @@ def qkv_transpose_output(
     attention_c4: bool = False,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Cut [B,q_len,H,head_dim] out of `context_t` [B,H,Dv,Qp], where 4 divides Dv and Qp; as C4 with `attention_c4`."""
     call = PortCall(device, out, context_t=context_t)
@@ -121,7 +120,7 @@ def qkv_transpose_output(
 
 @torch_guarded
 def rearrange_q(
-    query: ArrayLike, *, specialize: bool = False, out: ArrayLike = None, device: Device | None = None
+    query: ArrayLike, *, specialize: bool = False, out: ArrayLike = None, device: DeviceLike | None = None
 ) -> ArrayLike:
     """Transpose `query` [B,Sq,H,D] to query_t [B,H,D,Sq4], with Sq padded by zeros to a multiple of 4."""
     call = PortCall(device, out, query=query)
@@ -140,7 +139,7 @@ def rearrange_k(
     past_len: int = 0,
     prefill: bool | None = None,
     specialize: bool = False,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Write `key` [B,S,Hk,D] into `key_cache` [B,Hk,D,Lmax] from slot `past_len` on, in place, and return the cache.
 
@@ -166,7 +165,7 @@ def rearrange_v(
     prefill: bool | None = None,
     value_c4: bool = False,
     specialize: bool = False,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """Write `value` [B,S,Hk,D] into `value_cache` [B,Hk,Lmax,D] from slot `past_len` on, in place; return the cache.
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from vkattn.core.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.ports.ncnn.calls import Options, run_qk, run_qkv
-from vkattn.runtime.device import Device
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,7 +23,7 @@ class _Keywords(TypedDict, total=False):
     packed: bool
     specialize: bool
     out: ArrayLike
-    device: Device | None
+    device: DeviceLike | None
 
 
 @torch_guarded
@@ -38,7 +37,7 @@ def qk_cross_pack1to4(
     packed: bool = False,
     specialize: bool = False,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """ncnn's attention logits: `scores[h,i,j] = Σ_d q[h,d,i] · k[h,d,j] + mask`, with no scale.
 

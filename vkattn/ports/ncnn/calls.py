@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vkattn.compiler.library import load_module
 from vkattn.core.arguments import flag, one_of
-from vkattn.core.arrays import ArrayLike
+from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import DEVICE_FLOATS
 from vkattn.errors import InvalidArgumentError
@@ -13,7 +13,6 @@ from vkattn.ports.call import PortCall, is_bindable
 from vkattn.ports.ncnn.stacks import Form, Stack
 from vkattn.ports.ncnn.steps import launch_qk, launch_qkv
 from vkattn.ports.ncnn.variants import PRECISIONS, SUFFIXES
-from vkattn.runtime.device import Device
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Options:
     packed: bool = False
     specialize: bool = False
     out: ArrayLike = None
-    device: Device | None = None
+    device: DeviceLike | None = None
 
     def __post_init__(self) -> None:
         one_of("path", self.path, ("buffer", "image"))

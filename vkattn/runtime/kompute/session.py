@@ -19,7 +19,7 @@ from vkattn.runtime.vulkan.instance import LAYER_SETTINGS, VALIDATION_LAYER
 KpObject = Any
 
 _INSTALL_ADVICE = (
-    'install it with pip install "vkattn[kompute]", which compiles kp and needs CMake, a C++ compiler, the Vulkan '
+    "install it with pip install kp==0.9.0, which compiles it and needs CMake, a C++ compiler, the Vulkan "
     'headers and NumPy 1.x (see docs/backends.md); or use backend="vulkan"'
 )
 
