@@ -7,7 +7,7 @@ from quantized import random_blocks
 import vkattn
 
 
-def _cache():
+def filled_cache():
     cache = vkattn.KVCache(1, 2, 8, dtype="float32")
     cache.append(*qkv(dtype=FP32)[1:])
     return cache
@@ -23,7 +23,7 @@ def public_calls():
         "attention": (vkattn.attention, dict(q=q, k=k, v=v)),
         "scaled_dot_product_attention": (vkattn.scaled_dot_product_attention, dict(query=q, key=k, value=v)),
         "merge_states": (vkattn.merge_states, dict(outputs=np.stack([q, -q]), lses=normal(2, 1, 2, 9))),
-        "KVCache.attend": (_cache().attend, dict(q=q)),
+        "KVCache.attend": (filled_cache().attend, dict(q=q)),
         "linear": (vkattn.linear, dict(x=normal(1, 32), w=weight)),
         "multihead_attention": (vkattn.multihead_attention, dict(query=normal(4, 8), num_heads=1, **layer)),
         "transpose_32": (kernels.transpose_32, dict(input=normal(4, 8))),

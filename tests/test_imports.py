@@ -54,11 +54,13 @@ def test_imports_run_downwards():
     assert upward == []
 
 
-def test_the_transformers_integration_needs_only_the_public_api():
+def test_the_transformers_integration_needs_only_the_public_api_and_the_pytorch_guards():
     sources = (ROOT / "vkattn/integrations/transformers").glob("*.py")
     ours = {name for source in sources for name in imported_names(source) if name.startswith("vkattn.")}
     assert "vkattn.attention" in ours
-    assert {name for name in ours - PUBLIC if not name.startswith("vkattn.integrations.")} == set()
+    assert {
+        name for name in ours - PUBLIC if not name.startswith(("vkattn.integrations.", "vkattn.core.torch_calls."))
+    } == set()
 
 
 def module_of(name):

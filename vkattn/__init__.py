@@ -5,6 +5,7 @@ from vkattn.core.arrays import to_device
 from vkattn.core.tensor import Tensor
 from vkattn.device_info import DeviceInfo, devices
 from vkattn.errors import (
+    ArgumentTypeError,
     DeviceLostError,
     InvalidArgumentError,
     NoDeviceError,
@@ -29,6 +30,7 @@ from vkattn.runtime.process import default_device
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArgumentTypeError",
     "Device",
     "DeviceInfo",
     "DeviceLostError",

@@ -1,6 +1,8 @@
 """On PyTorch tensors, no trace keeps a result as a constant and no gradient is dropped in silence."""
 
+import copy
 import inspect
+import io
 
 import numpy as np
 import pytest
@@ -36,6 +38,30 @@ def test_forward_works_with_grad_and_backward_raises(call):
     fails_backward(got.mul_(2) + x.sum())
     with torch.no_grad():
         assert not function(x).requires_grad
+
+
+def test_a_result_that_requires_grad_converts_until_a_true_gradient_joins_in():
+    q, k, v = tensors()
+    want, got = vkattn.attention(q, k, v), vkattn.attention(q.requires_grad_(), k, v)
+    saved = io.BytesIO()
+    torch.save(got, saved)
+    saved.seek(0)
+    for each in (got, got.double(), torch.cat(got.split(4, 2), 2), copy.deepcopy(got), torch.load(saved)):
+        assert np.array_equal(each.numpy(), want) and np.array_equal(np.asarray(each), want)
+    assert np.array_equal(vkattn.attention(got, k, v).numpy(), vkattn.attention(want, k, v))
+    assert type(got.detach()) is type(got * q) is torch.Tensor
+    fails_backward(got * q)
+    causal = pytest.importorskip("torch.nn.attention.bias").causal_lower_right(9, 21)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    assert torch.allclose(sdpa(got, k, v, causal), sdpa(want, k, v, causal), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_compiled_code_with_grad():
+    q, k, v = tensors()
+    got = torch.compile(lambda q: vkattn.attention(q * 2, k, v) + 1, backend="eager")(q.clone().requires_grad_())
+    assert torch.equal(got, vkattn.attention(q * 2, k, v) + 1)
+    fails_backward(got)
 
 
 def test_forward_mode_raises(call):

@@ -163,7 +163,7 @@ def test_importing_vkattn_imports_no_optional_library(run_python):
     run_python("""
         import sys, vkattn, vkattn.cli
         assert not {"torch", "transformers", "onnx", "safetensors", "gguf"} & set(sys.modules)
-        sys.modules["torch"] = None
+        sys.modules["torch"] = sys.modules["transformers"] = None
         try:
             vkattn.integrations.transformers
         except ImportError as error:

@@ -27,10 +27,13 @@ T = TypeVar("T")
 
 def one_of(name: str, value: object, choices: Collection[T]) -> T:
     """The choice that `value` equals."""
-    if type(value) is str or getattr(value, "ndim", 0) == 0:
-        for choice in choices:
-            if choice == value:
-                return choice
+    try:
+        if type(value) is str or getattr(value, "ndim", 0) == 0:
+            for choice in choices:
+                if choice == value:
+                    return choice
+    except (TypeError, RuntimeError):  # an array that cannot be compared
+        pass
     raise InvalidArgumentError(f"{name} is {value!r}; pass one of {', '.join(map(repr, choices))}")
 
 

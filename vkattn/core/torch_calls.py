@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from vkattn.core.host_arrays import is_torch
 from vkattn.core.tensor import Tensor
-from vkattn.errors import UnsupportedError
+from vkattn.errors import InvalidArgumentError, UnsupportedError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,19 +27,23 @@ def torch_guarded(function: Callable[P, T], name: str | None = None) -> Callable
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         if "torch" not in sys.modules:
             return function(*args, **kwargs)
-        result: T = forward_only(called, functools.partial(function, *args, **kwargs), *args, *kwargs.values())
+        compute = functools.partial(function, *args, **kwargs)
+        result: T = forward_only(called, compute, *args, *kwargs.values(), readable=True)
         return result
 
     return guarded
 
 
-def forward_only(name: str, compute: Callable[[], Any], *inputs: object) -> Any:
-    """`compute()`, outside any compiled graph and with a backward pass that raises. It refuses to be traced."""
+def forward_only(name: str, compute: Callable[[], Any], *inputs: object, readable: bool = False) -> Any:
+    """`compute()`, outside any compiled graph and with a backward pass that raises. It refuses to be traced.
+
+    A `readable` result converts to NumPy although it requires grad. Stand-ins for PyTorch's own operations do not.
+    """
     torch = sys.modules.get("torch")
     if torch is None:
         return compute()
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(forward_only)(name, compute, *inputs)
+        return torch.compiler.disable(forward_only)(name, compute, *inputs, readable=readable)
     tensors = _tensors_among(torch, inputs)
     if not tensors:
         return compute()
@@ -52,9 +56,12 @@ def forward_only(name: str, compute: Callable[[], Any], *inputs: object) -> Any:
         return compute()
     with torch.no_grad():
         result = compute()
-    if isinstance(result, tuple):
-        return tuple(_with_failing_backward(name, each, trained) for each in result)
-    return _with_failing_backward(name, result, trained)
+    from vkattn.core.torch_results import with_failing_backward
+
+    def finish(value: Any) -> Any:
+        return with_failing_backward(name, value, trained, readable) if is_torch(value) else value
+
+    return tuple(map(finish, result)) if isinstance(result, tuple) else finish(result)
 
 
 def gradient_stand_in(*inputs: Any) -> Any:
@@ -76,7 +83,11 @@ def autocast(value: Any) -> Any:
 
 
 def refuse_dropout(probability: float, name: str) -> None:
-    if getattr(probability, "ndim", 0) or probability != 0:
+    try:
+        drops = bool(probability != 0)
+    except (TypeError, ValueError, RuntimeError):
+        raise InvalidArgumentError(f"{name} is {probability!r}; pass 0") from None
+    if drops:
         raise UnsupportedError(f"{name} is {probability!r}, but vkattn is for inference; pass 0, or call model.eval()")
 
 
@@ -108,35 +119,3 @@ def _has_tangent(torch: Any, tensor: Any) -> bool:
         return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
     except RuntimeError:  # a kind of tensor that has no values to read either, and is refused for that
         return False
-
-
-def _with_failing_backward(name: str, result: Any, trained: list[Any]) -> Any:
-    """`result` itself, unless it is an `out=` whose history autograd does not let change: then an alias of it."""
-    if not (is_torch(result) and result.is_floating_point()) or result.is_inference():
-        return result
-    views = sys.modules["torch"]._C._autograd
-    base = result if result._base is None else result._base
-    is_restricted = base is not result and views._get_creation_meta(result) != views.CreationMeta.DEFAULT
-    if is_restricted or (base.is_leaf and base.requires_grad):
-        result = result.detach()
-    return _failing_backward().apply(result, name, *trained)
-
-
-@functools.cache
-def _failing_backward() -> Any:
-    import torch
-
-    class VkattnForwardOnly(torch.autograd.Function):  # type: ignore[misc]
-        @staticmethod
-        def forward(context: Any, result: Any, name: str, *trained: Any) -> Any:
-            context.called = name
-            context.mark_dirty(result)
-            return result
-
-        @staticmethod
-        def backward(context: Any, *gradients: Any) -> Any:
-            raise UnsupportedError(
-                f"{context.called} has no backward pass: vkattn is for inference; train with PyTorch's own operation"
-            )
-
-    return VkattnForwardOnly

@@ -10,7 +10,7 @@ from vkattn.core.arguments import check_broadcast, flag, float_array
 from vkattn.core.arrays import Array, ArrayLike, common_device, deliver, refuse_host_result_in_capture
 from vkattn.core.host_arrays import causal_mask
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.core.torch_calls import autocast, refuse_dropout, torch_guarded
+from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.ops.attention.api import attention
@@ -19,7 +19,6 @@ from vkattn.ops.attention.api import attention
 Operands = dict[str, Any]
 
 
-@torch_guarded
 def scaled_dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -46,7 +45,19 @@ def scaled_dot_product_attention(
         enable_gqa: Axis −3 holds heads, and key and value may each have any number that divides the query's.
     """
     refuse_dropout(dropout_p, "dropout_p")
-    query, key, value = autocast(query), autocast(key), autocast(value)
+    given = (autocast(query), autocast(key), autocast(value), attn_mask, is_causal, scale, enable_gqa)
+    return forward_only("vkattn.scaled_dot_product_attention", lambda: _compute(*given), *given)
+
+
+def _compute(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Any:
     causal, grouped = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
     given = dict(query=query, key=key, value=value)
     arrays = {name: float_array(name, array) for name, array in given.items()}

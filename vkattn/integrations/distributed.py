@@ -9,17 +9,19 @@ import numpy as np
 import torch
 import torch.distributed
 
-from vkattn.core.arguments import flag, item_integers
+from vkattn.core.arguments import as_integer, flag, item_integers
 from vkattn.core.arrays import ArrayLike, DeviceLike, as_array, common_device, deliver, upload
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import forward_only
 from vkattn.dtypes import HostArray
-from vkattn.errors import InvalidArgumentError, VkattnError
+from vkattn.errors import ArgumentTypeError, InvalidArgumentError, VkattnError
 from vkattn.ops.attention import api as local
 from vkattn.ops.attention.arguments import MOST_TOKENS
 from vkattn.ops.attention.merge import merge_states
 
 __all__ = ["attention"]
+
+_NOT_A_MEMBER = torch.distributed.GroupMember.NON_GROUP_MEMBER  # what `new_group` gives the ranks that it leaves out
 
 
 def attention(
@@ -44,6 +46,8 @@ def attention(
     """
     if not torch.distributed.is_initialized():
         raise InvalidArgumentError('there is no process group; call torch.distributed.init_process_group("gloo") first')
+    if not isinstance(group, torch.distributed.ProcessGroup | None) and as_integer(group) != _NOT_A_MEMBER:
+        raise ArgumentTypeError(f"group is {group!r}; pass a torch.distributed.ProcessGroup")
     rank = torch.distributed.get_rank(group)
     if rank < 0:
         raise InvalidArgumentError("group does not include this process; call attention on its members only")

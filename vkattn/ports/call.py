@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from vkattn.compiler.module import Scalar
 from vkattn.core import arrays
+from vkattn.core.arguments import flag
 from vkattn.core.arrays import Array, ArrayLike, DeviceLike
 from vkattn.core.copy import dense
+from vkattn.core.host_arrays import is_torch
 from vkattn.core.launch import specialize as specialize_shader
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import FLOAT16, FLOAT32, DType, device_dtype
@@ -16,6 +20,8 @@ from vkattn.runtime.dispatcher import Kernel
 
 def sized_kernel(shader: str, sizes: Mapping[str, int], specialize: bool, **switches: Scalar) -> Kernel:
     """`shader` with its `switches` fixed, and its psc() `sizes` too if `specialize`. Push the sizes either way."""
+    if isinstance(specialize, np.ndarray) or is_torch(specialize):  # whose truth may be ambiguous
+        specialize = flag("specialize", specialize)
     return specialize_shader(shader, {**sizes, **switches} if specialize else switches)
 
 

@@ -11,12 +11,19 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
 from vkattn.dtypes import DType, HostArray
-from vkattn.errors import DeviceLostError, InvalidArgumentError, OutOfMemoryError, UnsupportedError, VkattnError
+from vkattn.errors import (
+    ArgumentTypeError,
+    DeviceLostError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnsupportedError,
+    VkattnError,
+)
 from vkattn.runtime import host_memory, selection
 from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.dispatcher import (
@@ -84,7 +91,7 @@ class Device:
         without: Iterable[str] = (),
     ) -> None:
         self.backend = (os.environ.get("VKATTN_BACKEND") or "vulkan") if backend is None else backend
-        if self.backend not in BACKENDS:
+        if not isinstance(self.backend, str) or self.backend not in BACKENDS:
             source = "VKATTN_BACKEND" if backend is None else "backend"
             raise InvalidArgumentError(f'{source} is {self.backend!r}; use "vulkan" or "kompute"')
         found = list_capabilities()
@@ -100,7 +107,9 @@ class Device:
         with this_process.lock:
             this_process.end_thread_if_exiting()
             self.dispatcher = _open(
-                self.backend, self.index, selection.restrict(found[self.index], limits or {}, without)
+                self.backend,
+                self.index,
+                selection.restrict(found[self.index], {} if limits is None else limits, without),
             )
             self._close_dispatcher = weakref.finalize(self, self.dispatcher.close)
             self._close_dispatcher.atexit = False  # at exit `close` does it, under the lock
@@ -110,6 +119,11 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device({self.name!r}, backend={self.backend!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "a Device, and a cache or weight on one, cannot be deep-copied or pickled; make another"
+        )
 
     def __enter__(self) -> Device:
         return self

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from vkattn.errors import InvalidArgumentError, NoDeviceError
+from vkattn.errors import ArgumentTypeError, InvalidArgumentError, NoDeviceError
 from vkattn.runtime.capabilities import FEATURES, Capabilities, Limits
 
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
@@ -42,7 +42,14 @@ def choose(devices: Sequence[Capabilities], selector: Selector | None) -> int:
 
 def restrict(capabilities: Capabilities, limits: Mapping[str, Any], without: Iterable[str]) -> Capabilities:
     """`capabilities` with `limits` lowered (never raised) and the features in `without` dropped."""
-    dropped = {without} if isinstance(without, str) else set(without)
+    try:
+        dropped = {without} if isinstance(without, str) else set(map(str, without))
+    except TypeError:
+        raise ArgumentTypeError(f"without is {without!r}; pass the names of features") from None
+    try:
+        limits = dict(limits)
+    except (TypeError, ValueError):
+        raise ArgumentTypeError(f"limits is {limits!r}; pass a dict from the names of limits to numbers") from None
     if unknown := dropped - FEATURES:
         raise InvalidArgumentError(f"without names {min(unknown)!r}; the features are {', '.join(sorted(FEATURES))}")
     if dropped & {"fp16_storage", "fp16_arithmetic", "cooperative_matrix"}:

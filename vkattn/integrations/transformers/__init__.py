@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from vkattn import Device
+from vkattn import ArgumentTypeError, Device, DeviceInfo
 from vkattn.integrations.transformers._attention import Settings, attend
 from vkattn.integrations.transformers._cache import DeviceCache
 from vkattn.integrations.transformers._masks import make_mask
@@ -15,14 +15,23 @@ __all__ = ["DeviceCache", "register"]
 
 
 def register(
-    name: str = "vkattn", *, device: Device | None = None, kernel: str = "auto", ignore: Iterable[str] = ()
+    name: str = "vkattn",
+    *,
+    device: Device | DeviceInfo | int | str | None = None,
+    kernel: str = "auto",
+    ignore: Iterable[str] = (),
 ) -> None:
     """Make `name` a value of `attn_implementation`.
 
     `device` and `kernel` are those of `vkattn.attention`. An argument that a model passes, that vkattn does not know
     and that could change the result is refused, unless `ignore` names it.
     """
-    ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"name is {name!r}; pass a string")
+    try:
+        ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+    except TypeError:
+        raise ArgumentTypeError(f"ignore is {ignore!r}; pass the names of arguments") from None
     AttentionInterface.register(name, functools.partial(attend, Settings(device, kernel, ignored)))
     # An implementation with no mask function is given no mask, not even for padding.
     AttentionMaskInterface.register(name, make_mask)

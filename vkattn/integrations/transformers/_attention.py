@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vkattn import Device, InvalidArgumentError, UnsupportedError, attention, to_device
+from vkattn import Device, DeviceInfo, InvalidArgumentError, UnsupportedError, attention, to_device
 from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
@@ -23,7 +23,7 @@ _UNSUPPORTED_SETTINGS = ("output_attentions", "alibi", "alibi_slopes", "window_s
 
 
 class Settings(NamedTuple):
-    device: Device | None
+    device: Device | DeviceInfo | int | str | None
     kernel: str
     ignored: frozenset[str]
 

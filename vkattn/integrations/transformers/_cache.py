@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel
 
-from vkattn import Device, InvalidArgumentError, UnsupportedError
+from vkattn import ArgumentTypeError, Device, DeviceInfo, InvalidArgumentError, UnsupportedError
 from vkattn.integrations.transformers._layers import DeviceLayer, Storage, on_device
 
 
@@ -28,12 +28,16 @@ class DeviceCache(Cache):
         *,
         dtype: Any = None,
         capacity: int | None = None,
-        device: Device | None = None,
+        device: Device | DeviceInfo | int | str | None = None,
         config: PreTrainedConfig | None = None,
         offloading: bool = False,
     ) -> None:
-        if offloading:
-            raise UnsupportedError("offloading is True, but a DeviceCache stays on the device; use a DynamicCache")
+        if offloading is not False and offloading is not None:
+            raise UnsupportedError(
+                f"offloading is {offloading!r}, but a DeviceCache stays on the device; use a DynamicCache"
+            )
+        if config is not None and not isinstance(config, PreTrainedConfig):
+            raise ArgumentTypeError(f"config is {type(config).__name__}; pass the model's config")
         self._storage, self._config = Storage(dtype, capacity, device), config
         super().__init__(layer_class_to_replicate=self._storage.layer)
         self.reset()

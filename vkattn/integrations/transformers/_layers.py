@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import cache_utils
 
-from vkattn import Device, KVCache, UnsupportedError
+from vkattn import Device, DeviceInfo, KVCache, UnsupportedError
 from vkattn.integrations.transformers._stand_in import StandIn, materialized
 
 
@@ -19,7 +19,7 @@ class Storage(NamedTuple):
 
     dtype: Any
     capacity: int | None
-    device: Device | None
+    device: Device | DeviceInfo | int | str | None
 
     def layer(self) -> DeviceLayer:
         return DeviceLayer(self)

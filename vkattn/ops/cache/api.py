@@ -78,13 +78,13 @@ class KVCache:
         With `layout="bshd"` they are [B,S,Hk,·]. If they do not fit, this raises and the cache stays as it was.
         """
         if type(k) is Tensor and type(v) is Tensor and counts is None:  # a decode step pays nothing for the guards
-            self._append(k, v, counts)
+            self._append(k, v, counts, layout)
         else:
-            forward_only("KVCache.append", lambda: self._append(k, v, counts), k, v, counts)
+            forward_only("KVCache.append", lambda: self._append(k, v, counts, layout), k, v, counts)
             if self._trained is None:
                 self._trained = gradient_stand_in(k, v)
 
-    def _append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike) -> None:
+    def _append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike, layout: str) -> None:
         device, storage, lengths = self.device, self._storage, self._lengths
         k, v = self._new_tokens(k, v, layout)
         tokens = k.shape[2]
@@ -126,7 +126,8 @@ class KVCache:
         call = (self._storage, self._lengths, sizes, q, out, causal, layout, return_lse, kernel, options)
         if type(q) is Tensor and not options and (out is None or type(out) is Tensor):
             return attend_cached(*call)
-        return forward_only("KVCache.attend", lambda: attend_cached(*call), q, out, self._trained, *options.values())
+        inputs = (q, out, self._trained, *options.values())
+        return forward_only("KVCache.attend", lambda: attend_cached(*call), *inputs, readable=True)
 
     def read(self, start: int = 0, stop: int | None = None) -> tuple[Tensor, Tensor]:
         """Copies of the keys and the values from token `start` up to `stop`, by default the longest length.

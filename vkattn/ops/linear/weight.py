@@ -12,7 +12,7 @@ from vkattn.core.arrays import DeviceLike, common_device
 from vkattn.core.host_arrays import host_array, is_torch
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import HostArray
-from vkattn.errors import InvalidArgumentError, OutOfMemoryError
+from vkattn.errors import ArgumentTypeError, InvalidArgumentError, OutOfMemoryError
 from vkattn.integers import ceil_div, spans
 from vkattn.ops.linear.formats import BLOCK_FORMATS, QUAD, BlockFormat
 from vkattn.ops.linear.packed import PackedRows
@@ -31,6 +31,8 @@ class QuantizedWeight:
     __slots__ = ("__weakref__", "device", "format", "pieces", "shape")
 
     def __init__(self, pieces: tuple[PackedRows, ...]) -> None:
+        if not (isinstance(pieces, tuple) and pieces and isinstance(pieces[0], PackedRows)):
+            raise ArgumentTypeError("a QuantizedWeight is made by QuantizedWeight.from_bytes or from_gguf")
         self.pieces = pieces
         self.shape = (sum(piece.rows for piece in pieces), pieces[0].depth)
         self.format = pieces[0].format.name

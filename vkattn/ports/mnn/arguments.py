@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from vkattn.core.arguments import flag, integer, one_of
+from vkattn.core.arguments import integer, one_of
 from vkattn.core.tensor import Shape
 from vkattn.dtypes import FLOAT16, FLOAT32, INT32, DType
 from vkattn.errors import InvalidArgumentError
@@ -42,7 +42,7 @@ def check_qkv(call: PortCall, value_c4: bool) -> tuple[int, int, int, int, int, 
     """Of query, key, value and any caches: batch, q_len, heads, new_len, kv_heads, head_dim."""
     batch, q_len, heads, head_dim = call.shape("query", "batch", "q_len", "heads", "head_dim")
     _, new_len, kv_heads, _ = call.shape("key", "batch", "new_len", "kv_heads", "head_dim")
-    call.shape("value", *token_shape(batch, new_len, kv_heads, head_dim, flag("value_c4", value_c4)))
+    call.shape("value", *token_shape(batch, new_len, kv_heads, head_dim, value_c4))
     check_groups(heads, kv_heads)
     if "key_cache" in call or "value_cache" in call:
         call.shape("key_cache", *KEY_CACHE)

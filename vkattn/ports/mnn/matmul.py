@@ -87,7 +87,8 @@ def matmul_qkv_prefill(
     call = PortCall(device, out, probs=probs, value_cache=value_cache)
     batch, heads, kv_len, columns = call.shape("probs", "batch", "heads", "kv_len", "padded_q")
     q_len, head_dim = arguments.check_columns("probs", columns, q_len), _value_depth(call, heads, kv_len)
-    shape = arguments.token_shape(batch, q_len, heads, head_dim, flag("attention_c4", attention_c4))
+    attention_c4 = flag("attention_c4", attention_c4)
+    shape = arguments.token_shape(batch, q_len, heads, head_dim, attention_c4)
     with call.device.operation():
         output = call.output(shape, call.dtype("probs", "value_cache"), out)
         weights, values = call.tensor("probs"), call.tensor("value_cache")

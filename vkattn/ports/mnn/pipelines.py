@@ -47,9 +47,11 @@ def staged_attention(
     call = PortCall(
         device, out, query=query, key=key, value=value, key_cache=key_cache, value_cache=value_cache, mask=mask
     )
+    value_c4 = flag("value_c4", value_c4)
     batch, q_len, heads, new_len, kv_heads, head_dim = arguments.check_qkv(call, value_c4)
     dtype = call.dtype("query", "key", "value", "key_cache", "value_cache")
-    shape = arguments.token_shape(batch, q_len, heads, head_dim, flag("attention_c4", attention_c4))
+    attention_c4 = flag("attention_c4", attention_c4)
+    shape = arguments.token_shape(batch, q_len, heads, head_dim, attention_c4)
     if "key_cache" in call:
         past_len = arguments.check_room(past_len, new_len, call.array("key_cache").shape[3])
     elif integer("past_len", past_len, 0):

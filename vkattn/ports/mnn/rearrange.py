@@ -37,6 +37,7 @@ def rearrange_qkv(
     With `value_c4`, `value` is in the C4 layout.
     """
     call = PortCall(device, out, query=query, key=key, value=value, key_cache=key_cache, value_cache=value_cache)
+    value_c4 = flag("value_c4", value_c4)
     batch, q_len, heads, new_len, kv_heads, head_dim = check_qkv(call, value_c4)
     dtype = call.dtype("query", "key", "value", "key_cache", "value_cache")
     if "key_cache" in call:
@@ -108,7 +109,8 @@ def qkv_transpose_output(
     batch, heads, padded_dv, padded_q = call.shape("context_t", "batch", "heads", "padded_dv", "padded_q")
     q_len = integer("q_len", q_len, 1, tile("context_t.shape[3]", padded_q))
     head_dim = integer("head_dim", head_dim, 1, tile("context_t.shape[2]", padded_dv))
-    shape = token_shape(batch, q_len, heads, head_dim, flag("attention_c4", attention_c4))
+    attention_c4 = flag("attention_c4", attention_c4)
+    shape = token_shape(batch, q_len, heads, head_dim, attention_c4)
     with call.device.operation():
         output = call.output(shape, call.dtype("context_t"), out)
         source = call.tensor("context_t")
@@ -173,7 +175,7 @@ def rearrange_v(
     """
     call = PortCall(device, value_cache=value_cache, value=value)
     batch, kv_heads, max_len, head_dim = call.shape("value_cache", *VALUE_CACHE)
-    if flag("value_c4", value_c4):
+    if value_c4 := flag("value_c4", value_c4):
         new_len = max(1, call.shape("value", "channels / 4", "batch * new_len", 4)[1] // batch)
         call.shape("value", *token_shape(batch, new_len, kv_heads, head_dim, c4=True))
     else:

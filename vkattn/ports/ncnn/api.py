@@ -59,19 +59,19 @@ def qk_cross_pack1to4(
 @torch_guarded
 def qk_cross(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with nothing packed, for any sizes."""
-    return run_qk(1, 1, q, k, mask, Options(**options))
+    return run_qk(1, 1, q, k, mask, Options.of(options))
 
 
 @torch_guarded
 def qk_cross_pack4to1(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with only `q` and `k` packed, along head_dim, which 4 must divide."""
-    return run_qk(4, 1, q, k, mask, Options(**options))
+    return run_qk(4, 1, q, k, mask, Options.of(options))
 
 
 @torch_guarded
 def qk_cross_pack4(q: ArrayLike, k: ArrayLike, mask: ArrayLike = None, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qk_cross_pack1to4` with `q` and `k` packed too, along head_dim. 4 must divide q_len and head_dim."""
-    return run_qk(4, 4, q, k, mask, Options(**options))
+    return run_qk(4, 4, q, k, mask, Options.of(options))
 
 
 @torch_guarded
@@ -81,22 +81,22 @@ def qkv_cross(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> A
     `probs` is [heads, q_len, kv_len], `v` [heads, head_dim, kv_len] and the result [heads, head_dim, q_len].
     The options are those of `qk_cross_pack1to4`.
     """
-    return run_qkv(1, 1, probs, v, Options(**options))
+    return run_qkv(1, 1, probs, v, Options.of(options))
 
 
 @torch_guarded
 def qkv_cross_pack1to4(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with `v` and the result packed along head_dim, which 4 must divide."""
-    return run_qkv(1, 4, probs, v, Options(**options))
+    return run_qkv(1, 4, probs, v, Options.of(options))
 
 
 @torch_guarded
 def qkv_cross_pack4to1(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with `probs` packed along q_len, which 4 must divide."""
-    return run_qkv(4, 1, probs, v, Options(**options))
+    return run_qkv(4, 1, probs, v, Options.of(options))
 
 
 @torch_guarded
 def qkv_cross_pack4(probs: ArrayLike, v: ArrayLike, **options: Unpack[_Keywords]) -> ArrayLike:
     """`qkv_cross` with every array packed. 4 must divide q_len and head_dim."""
-    return run_qkv(4, 4, probs, v, Options(**options))
+    return run_qkv(4, 4, probs, v, Options.of(options))

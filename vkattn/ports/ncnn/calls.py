@@ -1,14 +1,15 @@
 """Checks the arguments of the public qk_cross and qkv_cross functions, and runs them."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 from vkattn.compiler.library import load_module
 from vkattn.core.arguments import flag, one_of
 from vkattn.core.arrays import ArrayLike, DeviceLike
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import DEVICE_FLOATS
-from vkattn.errors import InvalidArgumentError
+from vkattn.errors import ArgumentTypeError, InvalidArgumentError
 from vkattn.ports.call import PortCall, is_bindable
 from vkattn.ports.ncnn.stacks import Form, Stack
 from vkattn.ports.ncnn.steps import launch_qk, launch_qkv
@@ -29,6 +30,13 @@ class Options:
         one_of("precision", self.precision, PRECISIONS)
         flag("packed", self.packed)
         flag("specialize", self.specialize)
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        names = [field.name for field in fields(cls)]
+        for name in keywords.keys() - names:
+            raise ArgumentTypeError(f"{name} is not an option; they are {', '.join(names)}")
+        return cls(**keywords)
 
 
 class _Operand(NamedTuple):

@@ -1,0 +1,97 @@
+"""Whatever an argument is given, a refusal is a `VkattnError`."""
+
+import contextlib
+import copy
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+from attention_cases import FP32, normal, qkv
+from public_calls import NAMES, filled_cache, public_calls
+
+import vkattn
+
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
+
+WRONG = [
+    *(None, "x", b"ab", -1, 1.5, float("nan"), 2**70, 1j, object(), int, slice(1), {"a": 1}, {1}),
+    *([], [[1], [1, 2]], [None], ["a"], (1,), (2**70, 2**70), np.ma.masked),
+    *(np.ones(shape) for shape in ((), (2,), (0,), (0, 0, 0, 0), (1,) * 6)),
+    *(np.array(value) for value in ([1, 2], ["a"], "a", None, [1j])),
+    np.zeros(1, "i4,i4"),
+]
+# The names that `**options` stands for.
+OPTIONS = {
+    "KVCache.attend": ("mask", "bias", "scale", "q_offset", "window", "softcap", "sinks", "device", "unknown"),
+    "qk_cross": ("path", "precision", "packed", "specialize", "out", "device", "unknown"),
+}
+
+
+def open_and_close(selector=None, backend=None, limits=None, without=()):
+    vkattn.Device(selector, backend=backend, limits=limits, without=without).close()
+
+
+def torch_layer():
+    return pytest.importorskip("torch").nn.Linear(32, 4)
+
+
+def quantized_linear():
+    return pytest.importorskip("vkattn.integrations.torch").QuantizedLinear
+
+
+def transformers():
+    return pytest.importorskip("vkattn.integrations.transformers")
+
+
+CALLS = {
+    **{name: lambda name=name: public_calls()[name] for name in NAMES},
+    "staged_attention": lambda: (
+        vkattn.kernels.staged_attention,
+        dict.fromkeys(("query", "key", "value"), normal(1, 4, 1, 4)) | dict(pipeline="short_prefill"),
+    ),
+    "to_device": lambda: (vkattn.to_device, dict(array=normal(2))),
+    "Device": lambda: (open_and_close, {}),
+    "KVCache": lambda: (vkattn.KVCache, dict(batch=1, kv_heads=1, head_dim=8)),
+    "append": lambda: (filled_cache().append, dict(zip("kv", qkv(dtype=FP32)[1:], strict=True))),
+    "truncate": lambda: (filled_cache().truncate, dict(length=1)),
+    "reorder": lambda: (filled_cache().reorder, dict(indices=[0])),
+    "read": lambda: (filled_cache().read, {}),
+    "QuantizedWeight": lambda: (vkattn.QuantizedWeight, {}),
+    "from_bytes": lambda: (vkattn.QuantizedWeight.from_bytes, dict(data=bytes(34), shape=(1, 32), format="Q8_0")),
+    "from_gguf": lambda: (vkattn.QuantizedWeight.from_gguf, dict(tensor=None)),
+    "QuantizedLinear": lambda: (quantized_linear(), dict(weight=public_calls()["linear"][1]["w"])),
+    "from_linear": lambda: (quantized_linear().from_linear, dict(layer=torch_layer())),
+    "register": lambda: (transformers().register, dict(name="vkattn with wrong arguments")),
+    "DeviceCache": lambda: (transformers().DeviceCache, {}),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_no_other_error_escapes(name):
+    function, valid = CALLS[name]()
+    named = [each.name for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
+    escaped = []
+    for parameter in (*named, *OPTIONS.get(name, ())):
+        array = valid.get(parameter)
+        misshapen = [array[0], array[None], array[:0], array[..., :0]] if isinstance(array, np.ndarray) else []
+        for value in (*WRONG, *misshapen, vkattn.to_device(np.ones(2))):
+            try:
+                with contextlib.suppress(vkattn.VkattnError):
+                    function(**{**valid, parameter: value})
+            except Exception as error:
+                escaped.append(f"{parameter}={value!r}: {error!r}")
+    assert escaped == []
+
+
+def test_what_python_calls_a_type_error_is_one_too(device):
+    for call in (
+        lambda: vkattn.Device(without=None),
+        lambda: vkattn.kernels.qk_cross(normal(1, 4, 4), normal(1, 4, 4), unknown=1),
+        lambda: pickle.dumps(device),
+        lambda: copy.deepcopy(filled_cache()),
+        lambda: pickle.dumps(public_calls()["linear"][1]["w"]),
+    ):
+        with pytest.raises(TypeError) as raised:
+            call()
+        assert isinstance(raised.value, vkattn.VkattnError)
