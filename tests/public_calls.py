@@ -26,6 +26,9 @@ def public_calls():
         "KVCache.attend": (filled_cache().attend, dict(q=q)),
         "linear": (vkattn.linear, dict(x=normal(1, 32), w=weight)),
         "multihead_attention": (vkattn.multihead_attention, dict(query=normal(4, 8), num_heads=1, **layer)),
+        "rms_norm": (vkattn.rms_norm, dict(x=q, weight=normal(8))),
+        "layer_norm": (vkattn.layer_norm, dict(x=q, weight=normal(8), bias=normal(8))),
+        "rope": (vkattn.rope, dict(x=q, positions=np.arange(9))),
         "transpose_32": (kernels.transpose_32, dict(input=normal(4, 8))),
         "qk_cross": (kernels.qk_cross, dict(q=normal(1, 4, 4), k=normal(1, 4, 4))),
         "rearrange_q": (kernels.rearrange_q, dict(query=normal(1, 4, 1, 4))),
@@ -34,7 +37,7 @@ def public_calls():
 
 NAMES = (
     *("attention", "scaled_dot_product_attention", "merge_states", "KVCache.attend", "linear"),
-    *("multihead_attention", "transpose_32", "qk_cross", "rearrange_q"),
+    *("multihead_attention", "rms_norm", "layer_norm", "rope", "transpose_32", "qk_cross", "rearrange_q"),
 )
 
 

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.once
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
+LAYERS = ("rms_norm", "layer_norm", "rope", "embedding")
 OPTIONAL_PACKAGES = ("gguf", "onnx", "torch", "transformers")
 
 
@@ -27,6 +28,10 @@ def read(page):
 
 def prose(page):
     return FENCE.sub("", read(page))
+
+
+def prose_and_signatures(page):
+    return FENCE.sub(lambda block: "" if block[1] == "python" else block[0], read(page))
 
 
 def examples():
@@ -118,9 +123,10 @@ def test_the_kernels_page_has_every_kernel():
     assert [stem for stem in stems if f"`{stem}" not in read("docs/kernels.md")] == []
 
 
-@pytest.mark.parametrize("name", ["attention", "merge_states", "KVCache", "linear", "Device", "to_device"])
+@pytest.mark.parametrize("name", ["attention", "merge_states", "KVCache", "linear", "Device", "to_device", *LAYERS])
 def test_the_api_page_has_the_real_signature(name):
-    written = re.search(rf"[`\n]{name}(\(.+?\))(`|\n```)", read("docs/api.md"), re.S)[1]
+    page = "docs/layers.md" if name in LAYERS else "docs/api.md"
+    written = re.search(rf"[`\n]{name}(\(.+?\))(`|\n```|\n\w)", prose_and_signatures(page), re.S)[1]
     signature = inspect.signature(getattr(vkattn, name))
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
     got, want = (ast.unparse(ast.parse(f"def f{text}: ...")) for text in (written, inspect.Signature(bare)))

@@ -50,6 +50,7 @@ CALLS = {
         vkattn.kernels.staged_attention,
         dict.fromkeys(("query", "key", "value"), normal(1, 4, 1, 4)) | dict(pipeline="short_prefill"),
     ),
+    "embedding": lambda: (vkattn.embedding, dict(ids=np.array([[0, 2]]), weight=normal(3, 8))),
     "to_device": lambda: (vkattn.to_device, dict(array=normal(2))),
     "Device": lambda: (open_and_close, {}),
     "KVCache": lambda: (vkattn.KVCache, dict(batch=1, kv_heads=1, head_dim=8)),

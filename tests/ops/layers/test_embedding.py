@@ -5,7 +5,7 @@ import pytest
 from layer_cases import FLOATS, Embedded, normal
 from quantized import FORMATS, random_weight
 
-from vkattn import InvalidArgumentError, embedding, to_device
+from vkattn import InvalidArgumentError, UnsupportedError, embedding, to_device
 
 WILD = np.int32([-1, -(2**31), 3, 10**6, 2**31 - 1])
 
@@ -89,6 +89,8 @@ def test_pytorch_tensors():
     torch = pytest.importorskip("torch")
     table, ids = torch.from_numpy(normal(10, 64)).bfloat16(), torch.tensor([[9, 0, 4]])
     assert torch.equal(embedding(ids, table), table[ids])
+    with pytest.raises(UnsupportedError, match="embedding has no backward pass"):
+        embedding(ids, table.requires_grad_()).sum().backward()
 
 
 def test_empty_tables():

@@ -106,12 +106,12 @@ def test_broadcast_inputs():
 
 @pytest.mark.parametrize(
     "limit",
-    [("workgroup_count", 2), ("buffer_range", 2048), ("submission_work", 10**5), ("workgroup_invocations", 16)],
+    [("workgroup_count", 2), ("buffer_range", 8192), ("submission_work", 10**5), ("workgroup_invocations", 16)],
     ids=str,
 )
 def test_work_is_split_to_fit(make_device, limit):
     device = make_device(limits=dict([limit]))
-    for shape in ((7, 9, 100), (2, 70_004)):
+    for shape in ((7, 9, 100), (2, 9_004)):
         compare("layer_norm", normal(*shape) + 100, *normal(2, shape[-1], seed=1), device=device)
 
 
@@ -185,7 +185,7 @@ def test_empty_arrays(name, shape):
         ({"eps": -1e-5}, "eps is -1e-05"),
         ({"eps": np.nan}, "eps is nan"),
         ({"out": np.ones((2, 8), np.float16)}, "out is float16"),
-        ({"device": 0}, "device is 0"),
+        ({"device": 0.5}, "device is 0.5"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -7,7 +7,7 @@ import numpy as np
 
 from vkattn.core import prepared
 from vkattn.core.arguments import integer_array, result_device
-from vkattn.core.arrays import Array, ArrayLike, deliver, resident, unexpanded
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, deliver, resident, unexpanded
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import INT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError
@@ -16,7 +16,10 @@ from vkattn.runtime.device import Device
 
 
 def remembered(function: Callable[..., Any], first: ArrayLike, *rest: Any) -> Any:
-    """`function(first, *rest)`, as a prepared call if its result is a `Tensor` like `first`."""
+    """`function(first, *rest)`, as a prepared call if its result is a `Tensor` like `first`.
+
+    `function` is `torch_guarded`, and its caller is not, so that a repeated call pays nothing for the guard.
+    """
     if not isinstance(first, Tensor):
         return function(first, *rest)
     with first.device.operation():
@@ -30,7 +33,7 @@ def produce(
     shape: Shape,
     dtype: DType,
     out: ArrayLike,
-    device: Device | None,
+    device: DeviceLike | None,
 ) -> ArrayLike:
     """The result that `write` puts into a tensor, which is not empty and has adjacent columns.
 

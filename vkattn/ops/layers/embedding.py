@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 
 from vkattn.compiler.module import Scalar
 from vkattn.core.arguments import float_array
-from vkattn.core.arrays import Array, ArrayLike, resident
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, resident
 from vkattn.core.launch import specialize
 from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Shape, Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32, FORMATS, DType
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
@@ -16,7 +17,6 @@ from vkattn.ops.layers.call import bounded_integers, integer_rows, produce, reme
 from vkattn.ops.layers.rows import has_adjacent_columns, launch_rows, width_for
 from vkattn.ops.linear.formats import GROUP
 from vkattn.ops.linear.weight import QuantizedWeight
-from vkattn.runtime.device import Device
 
 _MOST_COLUMNS = 1 << 20  # of one dispatch, which bounds an invocation's loop
 _DECODING_LOOPS = 512  # iterations to decode one run
@@ -26,19 +26,21 @@ _DECODING_LOOPS = 512  # iterations to decode one run
 _Piece = tuple[Tensor, int, tuple[tuple[str, int], ...]]
 
 
-def embedding(ids: ArrayLike, weight: ArrayLike, *, out: ArrayLike = None, device: Device | None = None) -> ArrayLike:
+def embedding(
+    ids: ArrayLike, weight: ArrayLike, *, out: ArrayLike = None, device: DeviceLike | None = None
+) -> ArrayLike:
     """`weight[ids]`: integers of any shape [...] give [..., columns], of the kind of `ids`.
 
     `weight` is a float array [rows, columns], whose dtype the result has, or a `QuantizedWeight`, which gives float32.
     An id outside the rows raises if it is on the host. In a `Tensor` it is clamped, to the first row or the last.
     """
     if not isinstance(weight, QuantizedWeight):
-        return remembered(_from_array, ids, weight, out, device)
+        return remembered(_guarded_from_array, ids, weight, out, device)
     pieces = tuple((piece.records, piece.rows, tuple(piece.layout_constants.items())) for piece in weight.pieces)
-    return remembered(_from_quantized, ids, pieces, weight.shape, out, device)
+    return remembered(_guarded_from_quantized, ids, pieces, weight.shape, out, device)
 
 
-def _from_array(ids: ArrayLike, weight: ArrayLike, out: ArrayLike, device: Device | None) -> ArrayLike:
+def _from_array(ids: ArrayLike, weight: ArrayLike, out: ArrayLike, device: DeviceLike | None) -> ArrayLike:
     array = float_array("weight", weight)
     if array.ndim != 2:
         raise InvalidArgumentError(f"weight has shape {array.shape}; pass [rows, columns], or a QuantizedWeight")
@@ -63,7 +65,7 @@ def _from_array(ids: ArrayLike, weight: ArrayLike, out: ArrayLike, device: Devic
 
 
 def _from_quantized(
-    ids: ArrayLike, pieces: tuple[_Piece, ...], shape: Shape, out: ArrayLike, device: Device | None
+    ids: ArrayLike, pieces: tuple[_Piece, ...], shape: Shape, out: ArrayLike, device: DeviceLike | None
 ) -> ArrayLike:
     def write(id_rows: Tensor, result: Tensor) -> None:
         first_row, groups = 0, ceil_div(shape[1], GROUP)
@@ -77,6 +79,10 @@ def _from_quantized(
     return _look_up(write, ids, pieces[0][0], shape, FLOAT32, out, device)
 
 
+_guarded_from_array = torch_guarded(_from_array, "embedding")
+_guarded_from_quantized = torch_guarded(_from_quantized, "embedding")
+
+
 def _look_up(
     write: Callable[[Tensor, Tensor], None],
     ids: ArrayLike,
@@ -84,7 +90,7 @@ def _look_up(
     table_shape: Shape,
     dtype: DType,
     out: ArrayLike,
-    device: Device | None,
+    device: DeviceLike | None,
 ) -> ArrayLike:
     rows, columns = table_shape
     checked = bounded_integers("ids", ids, 0, min(rows, 2**31) - 1)

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from vkattn.core.arguments import float_array, number
-from vkattn.core.arrays import Array, ArrayLike
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike
 from vkattn.core.launch import specialize
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32, FORMATS, NO_FORMAT
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
 from vkattn.ops.layers.call import produce, remembered, rows_on
 from vkattn.ops.layers.rows import launch_rows, width_for
-from vkattn.runtime.device import Device
 
 _WHOLE, _MEASURE, _APPLY = range(3)  # the shader's PASS
 _MOMENTS = 4  # floats that describe a segment: see shaders/ops/layers/moments.glsl
@@ -20,13 +20,18 @@ _BINDINGS = ("x", "weight", "bias", "result", "moments", "measured")
 
 
 def rms_norm(
-    x: ArrayLike, weight: ArrayLike = None, eps: float = 1e-6, *, out: ArrayLike = None, device: Device | None = None
+    x: ArrayLike,
+    weight: ArrayLike = None,
+    eps: float = 1e-6,
+    *,
+    out: ArrayLike = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """`x / sqrt(mean(x²) + eps) * weight` over the last axis, of the kind and dtype of `x`.
 
     `weight` has the length of that axis, and any float dtype. All arithmetic is fp32, and the result is rounded once.
     """
-    return remembered(_norm, x, weight, None, eps, False, out, device)
+    return remembered(_rms_norm, x, weight, None, eps, False, out, device)
 
 
 def layer_norm(
@@ -36,18 +41,24 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last axis, of the kind and dtype of `x`.
 
     The variance divides by the length of that axis. `weight` and `bias` have that length, and each any float dtype.
     All arithmetic is fp32, and the result is rounded once.
     """
-    return remembered(_norm, x, weight, bias, eps, True, out, device)
+    return remembered(_layer_norm, x, weight, bias, eps, True, out, device)
 
 
 def _norm(
-    x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float, center: bool, out: ArrayLike, device: Device | None
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike,
+    eps: float,
+    center: bool,
+    out: ArrayLike,
+    device: DeviceLike | None,
 ) -> ArrayLike:
     source = float_array("x", x)
     if source.ndim == 0:
@@ -65,6 +76,9 @@ def _norm(
         _normalize({"result": result, **arrays}, center, eps)
 
     return produce(write, x, inputs, source.shape, source.dtype, out, device)
+
+
+_rms_norm, _layer_norm = torch_guarded(_norm, "rms_norm"), torch_guarded(_norm, "layer_norm")
 
 
 def _per_column(name: str, value: ArrayLike, x: Array) -> Array | None:

@@ -5,16 +5,16 @@ import functools
 import numpy as np
 
 from vkattn.core.arguments import flag, float_array, number, one_of
-from vkattn.core.arrays import Array, ArrayLike, upload
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, upload
 from vkattn.core.launch import specialize
 from vkattn.core.tensor import Tensor
+from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32_MAX, FLOAT64, FORMATS, NO_FORMAT, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
 from vkattn.ops.layers.call import bounded_integers, integer_rows, produce, remembered, rows_on
 from vkattn.ops.layers.rows import launch_rows, width_for, with_adjacent_columns
-from vkattn.runtime.device import Device
 
 _INVERSE_TWO_PI = 0x28BE60DB_9391054A_7F09D5F4_7D4D3770_36D8A566_4F10E410_7F9458EA_F7AEF158  # times 2^256
 
@@ -28,7 +28,7 @@ def rope(
     interleaved: bool = False,
     layout: str = "bhsd",
     out: ArrayLike = None,
-    device: Device | None = None,
+    device: DeviceLike | None = None,
 ) -> ArrayLike:
     """`x` with its pairs of channels turned: (a, b) becomes (a·cos θ − b·sin θ, a·sin θ + b·cos θ).
 
@@ -39,7 +39,7 @@ def rope(
         frequencies: [n], in radians per position, taken as exact in their dtype. Only the first 2n channels turn.
         interleaved: Pair i is the channels (2i, 2i + 1), not (i, i + n).
     """
-    return remembered(_rope, x, positions, base, frequencies, interleaved, layout, out, device)
+    return remembered(_guarded_rope, x, positions, base, frequencies, interleaved, layout, out, device)
 
 
 def _rope(
@@ -50,7 +50,7 @@ def _rope(
     interleaved: bool,
     layout: str,
     out: ArrayLike,
-    device: Device | None,
+    device: DeviceLike | None,
 ) -> ArrayLike:
     layout, interleaved = one_of("layout", layout, ("bhsd", "bshd")), flag("interleaved", interleaved)
     source = float_array("x", x)
@@ -72,6 +72,9 @@ def _rope(
 
     inputs = {"x": source, "positions": places, "frequencies": speeds}
     return produce(write, x, inputs, source.shape, source.dtype, out, device)
+
+
+_guarded_rope = torch_guarded(_rope, "rope")
 
 
 def _checked_frequencies(frequencies: ArrayLike, base: float, head_dim: int) -> Array:
