@@ -2,6 +2,8 @@
 
 from vkattn import kernels as kernels
 from vkattn.core.arrays import to_device
+from vkattn.core.images import Image
+from vkattn.core.shader import Shader
 from vkattn.core.tensor import Tensor
 from vkattn.device_info import DeviceInfo, devices
 from vkattn.errors import (
@@ -34,11 +36,13 @@ __all__ = [
     "Device",
     "DeviceInfo",
     "DeviceLostError",
+    "Image",
     "InvalidArgumentError",
     "KVCache",
     "NoDeviceError",
     "OutOfMemoryError",
     "QuantizedWeight",
+    "Shader",
     "ShaderCompileError",
     "Tensor",
     "UnsupportedError",

@@ -242,3 +242,14 @@ def test_output_to_a_pipe_keeps_the_pipe(source):
 def test_bad_arguments_are_named(source, arguments, message):
     assert message in refusal(source, *arguments)
     assert files_written() == []
+
+
+def test_spirv_is_reflected_with_no_compiler(source, monkeypatch):
+    compiled = interface(source, "-o", "fill it.spv")
+    monkeypatch.setenv("PATH", "")
+    assert interface("fill it.spv") == compiled
+    for options in ([], ["--reflect", "-o", "again.spv"], ["--reflect", "--spec", "M=1"]):
+        assert "compiled already; it takes only --reflect" in refusal("fill it.spv", *options)
+    Path("cut.spv").write_bytes(Path("fill it.spv").read_bytes()[:-4])
+    assert "cut: the SPIR-V module is damaged (it is cut short)" in refusal("cut.spv", "--reflect")
+    assert "cannot read" in refusal("absent.spv", "--reflect")

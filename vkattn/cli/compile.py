@@ -13,14 +13,16 @@ import typer
 from typer import Argument, Option
 
 from vkattn.cli.shader_catalog import GROUPS
-from vkattn.cli.shader_selection import PATHS, PRECISIONS, Selection, is_file, path_of, precisions_of
-from vkattn.compiler import reflection
+from vkattn.cli.shader_selection import Selection, is_file, path_of, precisions_of
+from vkattn.compiler import integrity, reflection
 from vkattn.compiler.build import build, write_whole
 from vkattn.compiler.bundle import Bundle
 from vkattn.compiler.library import SHADER_DIR, SPIRV_DIR
 from vkattn.compiler.module import Module
+from vkattn.compiler.sources import read_spirv
+from vkattn.compiler.spirv import reading
 from vkattn.compiler.toolchain import Toolchain
-from vkattn.compiler.variant import Variant
+from vkattn.compiler.variant import PATHS, PRECISIONS, Variant
 from vkattn.errors import InvalidArgumentError, ShaderCompileError
 
 _Words = list[str] | None
@@ -28,7 +30,8 @@ _Words = list[str] | None
 
 def compile_shaders(
     shaders: Annotated[
-        _Words, Argument(metavar="[SHADER]...", help="Groups, kernels, variants or .comp files.")
+        _Words,
+        Argument(metavar="[SHADER]...", help="Groups, kernels, variants, .comp files, or .spv files to reflect."),
     ] = None,
     list_only: Annotated[bool, Option("--list", help="List the bundled variants.")] = False,
     path: Annotated[str | None, Option(help=f"One of {', '.join(PATHS)}.")] = None,
@@ -74,15 +77,21 @@ def compile_shaders(
     ]
     variants = _distinct(variants)
     targets = [] if reflect and output is None and not check else _targets(variants, output)
+    finished = {name: code for name in shaders or () if is_file(name) and (code := read_spirv(Path(name))) is not None}
+    if finished and (targets or define or include or spec or target_env or path or precision or not optimize):
+        raise InvalidArgumentError(f"{next(iter(finished))} is compiled already; it takes only --reflect")
+    codes_by_source = {selection.of_file(name).source: code for name, code in finished.items()}
     folders = [folder.resolve() for folder in include or ()]
 
     def compiled(variant: Variant) -> bytes:
+        if variant.source in codes_by_source:
+            return codes_by_source[variant.source]
         constants = selection.constants(variant) | baked
         bundled = None if is_custom or constants or targets else _bundled_code(variant)
         return bundled or build(Toolchain.find(), variant, SHADER_DIR, folders, constants)
 
     codes = list(map(compiled, variants))  # all of them before any is written, so that an error leaves no output
-    interfaces = [_interface(reflection.reflect(v.name, c)) for v, c in zip(variants, codes, strict=True) if reflect]
+    interfaces = [_read_interface(v.name, c) for v, c in zip(variants, codes, strict=True) if reflect]
     _deliver(dict(zip(targets, codes, strict=False)), check=check)
     if reflect:
         print(json.dumps(interfaces[0] if len(interfaces) == 1 else interfaces, indent=2))
@@ -171,6 +180,12 @@ def _deliver(files: Mapping[Path, bytes], *, check: bool) -> None:
 def _refuse_stale(stale: Sequence[str], remedy: str) -> None:
     if stale:
         raise ShaderCompileError(f"stale SPIR-V: {', '.join(stale)}; {remedy}")
+
+
+def _read_interface(name: str, code: bytes) -> dict[str, Any]:
+    with reading(name):
+        integrity.check_whole(code)
+        return _interface(reflection.reflect(name, code))
 
 
 def _interface(module: Module) -> dict[str, Any]:

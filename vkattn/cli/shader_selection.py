@@ -7,20 +7,10 @@ from pathlib import Path
 
 from vkattn.cli.shader_catalog import GROUP_ALIASES, GROUPS
 from vkattn.compiler.library import load_module
-from vkattn.compiler.variant import Variant
+from vkattn.compiler.variant import PATHS, PRECISIONS, Variant
 from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS
 from vkattn.errors import InvalidArgumentError
 
-# The macros that shaders/include/access.glsl and precision.glsl read. The first of each is the default.
-PATHS = {"buffer": (), "image": ("PATH_IMAGE",), "storage_image": ("PATH_STORAGE_IMAGE",)}
-PRECISIONS = {
-    "fp32": (),
-    "fp16": ("PRECISION_FP16_STORAGE",),  # short for fp16_storage
-    "fp16_packed": ("PRECISION_FP16_PACKED",),
-    "fp16_storage": ("PRECISION_FP16_STORAGE",),
-    "fp16_packed_arithmetic": ("PRECISION_FP16_PACKED", "PRECISION_FP16_ARITHMETIC"),
-    "fp16_storage_arithmetic": ("PRECISION_FP16_STORAGE", "PRECISION_FP16_ARITHMETIC"),
-}
 _FORMATS = {"fp32": FORMATS[FLOAT32], "fp16": FORMATS[FLOAT16]}
 
 
@@ -41,7 +31,8 @@ def all_variants() -> list[Variant]:
 
 def is_file(name: str) -> bool:
     """Whether `name` is the user's own source. A bundled name always means the bundled shader."""
-    return name not in _bundled_names() and (Path(name).is_file() or name.endswith((".comp", ".glsl")) or "/" in name)
+    looks_like_one = name.endswith((".comp", ".glsl", ".spv")) or "/" in name
+    return name not in _bundled_names() and (looks_like_one or Path(name).is_file())
 
 
 @dataclass(frozen=True)
@@ -81,7 +72,7 @@ class Selection:
                 raise InvalidArgumentError(f"{option} is {value!r}; use one of {', '.join(table)}")
             defines |= dict.fromkeys(table.get(value or "", ()), 1)
         source = Path(name)
-        return Variant(source.stem, str(source.parent.resolve() / source.name), defines)
+        return Variant(source.stem, str(source.parent.resolve() / source.name), defines, keep_block_names=True)
 
     def constants(self, variant: Variant) -> dict[str, str]:
         """What to bake into a variant whose precision is not fixed by a macro."""

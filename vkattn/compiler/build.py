@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vkattn.compiler import rewrite
+from vkattn.compiler.sources import read_sources
 from vkattn.compiler.toolchain import Toolchain
 from vkattn.compiler.variant import Variant
 from vkattn.errors import ShaderCompileError
@@ -24,11 +25,13 @@ def build(
     """
     try:
         folders = [*include_dirs, shader_dir / "include"]
-        code = toolchain.compile(shader_dir / variant.source, variant.defines, folders, variant.target)
+        code = toolchain.compile(
+            read_sources(shader_dir / variant.source, folders), variant.defines, folders, variant.target
+        )
         code = rewrite.bake(code, baked or {})
         if variant.optimize:
             code = toolchain.optimize(code, variant.target, fold_constants=bool(baked))
-        code = rewrite.strip(code)
+        code = rewrite.strip(code, keep_block_names=variant.keep_block_names)
         toolchain.validate(code, variant.target)
     except ShaderCompileError as error:
         raise ShaderCompileError(f"{variant.name}: {error}") from None

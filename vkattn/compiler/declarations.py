@@ -1,13 +1,14 @@
 """An index of what a SPIR-V module declares before its first function."""
 
 import struct
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vkattn.compiler.module import Scalar, ScalarType
-from vkattn.compiler.spirv import Decoration, Instruction, Op, instructions, to_bytes, to_text
+from vkattn.compiler.spirv import Decoration, Instruction, Op, damaged, instructions, to_bytes, to_text
 
 _LOCAL_SIZE, _LOCAL_SIZE_ID = 17, 38  # execution modes
 _WORKGROUP_SIZE = 25  # a built-in
+_BFLOAT16 = 0  # an encoding of floats
 _FLOAT_CODES = {16: "<e", 32: "<f", 64: "<d"}
 _TYPES = range(Op.TYPE_VOID, Op.TYPE_POINTER + 1)
 _CONSTANTS = range(Op.CONSTANT_TRUE, Op.SPEC_CONSTANT_OP + 1)
@@ -19,11 +20,23 @@ class Variable(NamedTuple):
     storage: int
 
 
+class EntryPoint(NamedTuple):
+    model: int  # the stage
+    function: int
+    name: str
+
+
 class Number(NamedTuple):
     """A scalar type."""
 
-    kind: ScalarType
+    kind: Literal["bool", "int", "uint", "float", "bfloat"]
     bits: int
+
+    @property
+    def name(self) -> ScalarType:
+        if self.bits == 32:
+            return self.kind
+        return "double" if self == ("float", 64) else f"{self.kind}{self.bits}_t"
 
     def wrap(self, value: int) -> int:
         """An integer reduced to this type's range."""
@@ -46,6 +59,8 @@ class Declarations:
 
     def __init__(self, code: bytes) -> None:
         self.capabilities: set[int] = set()
+        self.extensions: set[str] = set()
+        self.entry_points: list[EntryPoint] = []
         self.names: dict[int, str] = {}
         self.member_names: dict[tuple[int, int], str] = {}
         self.decorations: dict[tuple[int, int], int] = {}  # by (id, decoration); 0 where it has no value
@@ -55,6 +70,7 @@ class Declarations:
         self.variables: list[Variable] = []
         self.local_size: tuple[int, ...] = (1, 1, 1)
         self.local_size_ids: list[tuple[int, ...]] = []  # constants that override it; the last one counts
+        self.has_local_size_id = False  # the execution mode, which needs Vulkan 1.3
         for op, operands in instructions(code):
             if op == Op.FUNCTION:
                 break
@@ -79,9 +95,14 @@ class Declarations:
             self.variables.append(Variable(operands[1], self.types[operands[0]].operands[1], operands[2]))
         elif op == Op.CAPABILITY:
             self.capabilities.add(operands[0])
+        elif op == Op.EXTENSION:
+            self.extensions.add(to_text(operands))
+        elif op == Op.ENTRY_POINT:
+            self.entry_points.append(EntryPoint(operands[0], operands[1], to_text(operands[2:])))
         elif op == Op.EXECUTION_MODE and operands[1] == _LOCAL_SIZE:
             self.local_size = operands[2:]
         elif op == Op.EXECUTION_MODE_ID and operands[1] == _LOCAL_SIZE_ID:
+            self.has_local_size_id = True
             self.local_size_ids.append(operands[2:])
 
     def number(self, type_id: int) -> Number:
@@ -91,9 +112,13 @@ class Declarations:
             return self.number(operands[0])
         if op == Op.TYPE_BOOL:
             return Number("bool", 32)
+        if op == Op.TYPE_POINTER:
+            return Number("uint", 64)
+        if op not in (Op.TYPE_INT, Op.TYPE_FLOAT) or operands[0] not in (8, 16, 32, 64):
+            raise damaged(f"type {type_id} is not a number")
         if op == Op.TYPE_INT:
             return Number("int" if operands[1] else "uint", operands[0])
-        return Number("float", operands[0])
+        return Number("bfloat" if operands[1:] == (_BFLOAT16,) else "float", operands[0])
 
     def literal(self, constant: int) -> Scalar:
         """A scalar constant's value, or a specialization constant's default."""

@@ -1,18 +1,34 @@
 """A compiled shader and its interface, as reflection finds it."""
 
+import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 Scalar = bool | int | float
-ScalarType = Literal["bool", "int", "uint", "float"]
+ScalarType = str  # as GLSL spells it
+# The `struct` code of each type of constant.
+PACK_CODES: Mapping[ScalarType, str] = {
+    "bool": "I",
+    "int": "i",
+    "uint": "I",
+    "float": "f",
+    "int8_t": "b",
+    "uint8_t": "B",
+    "int16_t": "h",
+    "uint16_t": "H",
+    "float16_t": "e",
+    "int64_t": "q",
+    "uint64_t": "Q",
+    "double": "d",
+}
 BindingKind = Literal[
     "buffer",
     "sampled_image",
     "storage_image",
     "uniform_texel_buffer",
     "storage_texel_buffer",
-    "uniform_buffer",  # this and the next are only reflected, in users' shaders
+    "uniform_buffer",  # this and the next are only reflected, and never reach a back end
     "sampler",
 ]
 
@@ -25,7 +41,7 @@ class Binding:
     index: int
     kind: BindingKind
     written: bool
-    set: int = 0  # another only in users' shaders
+    set: int = 0  # likewise any other
 
 
 @dataclass(frozen=True)
@@ -54,3 +70,8 @@ class Module:
     # Both take specialization constants by name; those left out have their defaults.
     workgroup_size: Callable[[Mapping[str, Scalar]], tuple[int, int, int]] = field(repr=False)
     shared_bytes: Callable[[Mapping[str, Scalar]], int] = field(repr=False)
+
+    @property
+    def push_bytes(self) -> int:
+        ends = (member.offset + struct.calcsize(PACK_CODES[member.type]) for member in self.push_constants)
+        return max(ends, default=0)

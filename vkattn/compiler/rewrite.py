@@ -2,23 +2,36 @@
 
 from collections.abc import Mapping
 
-from vkattn.compiler.declarations import Declarations, Number
+from vkattn.compiler.declarations import Declarations, EntryPoint, Number
 from vkattn.compiler.module import Scalar
 from vkattn.compiler.reflection import spec_constants
-from vkattn.compiler.spirv import Decoration, Instruction, Op, Storage, instructions, with_instructions
+from vkattn.compiler.spirv import (
+    Decoration,
+    Instruction,
+    Op,
+    Storage,
+    header_of,
+    instructions,
+    to_text,
+    with_instructions,
+)
 from vkattn.errors import ShaderCompileError
 
 _SCALAR_SPEC_CONSTANTS = (Op.SPEC_CONSTANT, Op.SPEC_CONSTANT_TRUE, Op.SPEC_CONSTANT_FALSE)
+_MAIN = (int.from_bytes(b"main", "little"), 0)
+_LAST_WITH_BUFFER_BLOCK = (1, 3)  # a version of SPIR-V
 _TRUTH = {"true": "1", "false": "0"}
 
 
-def strip(code: bytes) -> bytes:
+def strip(code: bytes, *, keep_block_names: bool = False) -> bytes:
     """Drop all debug information but the names that reflection reads."""
     declarations = Declarations(code)
     named = {
         id_ for id_, decoration in declarations.decorations if decoration in (Decoration.SPEC_ID, Decoration.BINDING)
     }
     named |= {variable.id for variable in declarations.variables if variable.storage == Storage.PUSH_CONSTANT}
+    if keep_block_names:
+        named |= {variable.type for variable in declarations.variables if variable.id in named}
 
     def is_needed(instruction: Instruction) -> bool:
         if instruction.op == Op.NAME:
@@ -51,6 +64,69 @@ def bake(code: bytes, values: Mapping[str, str]) -> bytes:
                 operands = operands[:2] + number.encode(constant.default)
         body.append(Instruction(op, operands))
     return with_instructions(code, body)
+
+
+def keep_entry_point(code: bytes, entry: EntryPoint) -> bytes:
+    """Drop the other entry points, and call this one main."""
+    body = []
+    for op, operands in instructions(code):
+        if op == Op.ENTRY_POINT:
+            if (*operands[:2], to_text(operands[2:])) != entry:
+                continue
+            operands = (*operands[:2], *_MAIN, *operands[3 + len(entry.name.encode()) // 4 :])
+        elif op in (Op.EXECUTION_MODE, Op.EXECUTION_MODE_ID) and operands[0] != entry.function:
+            continue
+        body.append(Instruction(op, operands))
+    return with_instructions(code, body)
+
+
+def renumber(code: bytes, bindings: Mapping[int, int], spec_ids: Mapping[int, int]) -> bytes:
+    """Put each variable in set 0 at `bindings[variable]`, or else after all of those, and map the constants' ids."""
+    places = dict(bindings)
+    body = []
+    for op, operands in instructions(code):
+        if op == Op.DECORATE and operands[1] == Decoration.BINDING:
+            operands = (*operands[:2], places.setdefault(operands[0], len(places)))
+        elif op == Op.DECORATE and operands[1] == Decoration.DESCRIPTOR_SET:
+            operands = (*operands[:2], 0)
+        elif op == Op.DECORATE and operands[1] == Decoration.SPEC_ID:
+            operands = (*operands[:2], spec_ids[operands[2]])
+        body.append(Instruction(op, operands))
+    return with_instructions(code, body)
+
+
+def uniforms_as_storage(code: bytes) -> bytes:
+    """Declare each uniform buffer as a storage buffer of the same layout."""
+    blocks = {variable.type for variable in Declarations(code).variables if variable.storage == Storage.UNIFORM}
+    by_decoration = header_of(code).version <= _LAST_WITH_BUFFER_BLOCK
+    body = []
+    for op, operands in instructions(code):
+        if by_decoration:
+            if op == Op.DECORATE and operands[0] in blocks and operands[1] == Decoration.BLOCK:
+                operands = (operands[0], Decoration.BUFFER_BLOCK)
+        elif op in (Op.TYPE_POINTER, Op.VARIABLE) and operands[at := 1 + (op == Op.VARIABLE)] == Storage.UNIFORM:
+            operands = (*operands[:at], Storage.STORAGE_BUFFER, *operands[at + 1 :])
+        body.append(Instruction(op, operands))
+    return with_instructions(code, body)
+
+
+def specialize_lengths(code: bytes, spec_ids: Mapping[int, int]) -> bytes:
+    """Replace each `.length()` whose result is a key of `spec_ids` by a new specialization constant with that id."""
+    bound = header_of(code).bound
+    constants = {spec_id: bound + index for index, spec_id in enumerate(sorted(set(spec_ids.values())))}
+    body, types = [], {}
+    for op, operands in instructions(code):
+        if op == Op.ARRAY_LENGTH and operands[1] in spec_ids:
+            constant = constants[spec_ids[operands[1]]]
+            types[constant] = operands[0]
+            op, operands = Op.COPY_OBJECT, (*operands[:2], constant)
+        body.append(Instruction(op, operands))
+    ops = [instruction.op for instruction in body]
+    for constant, type_id in types.items():
+        body.insert(ops.index(Op.FUNCTION), Instruction(Op.SPEC_CONSTANT, (type_id, constant, 0)))
+    for spec_id, constant in constants.items():
+        body.insert(ops.index(Op.DECORATE), Instruction(Op.DECORATE, (constant, Decoration.SPEC_ID, spec_id)))
+    return with_instructions(code, body, len(constants))
 
 
 def _plain(type_and_id: tuple[int, ...], number: Number, value: Scalar) -> Instruction:

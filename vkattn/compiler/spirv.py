@@ -2,25 +2,34 @@
 
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
-from vkattn.errors import ShaderCompileError
+from vkattn.errors import ShaderCompileError, VkattnError
 
 _MAGIC = struct.pack("<I", 0x07230203)
 _HEADER_WORDS = 5
 
 
 class Op(IntEnum):
+    NOP = 0
+    UNDEF = 1
     SOURCE = 3
     SOURCE_EXTENSION = 4
     NAME = 5
     MEMBER_NAME = 6
+    LINE = 8
+    EXTENSION = 10
+    EXT_INST = 12
+    MEMORY_MODEL = 14
+    ENTRY_POINT = 15
     EXECUTION_MODE = 16
     CAPABILITY = 17
     TYPE_VOID = 19
     TYPE_BOOL = 20
     TYPE_INT = 21
+    TYPE_FLOAT = 22
     TYPE_VECTOR = 23
     TYPE_MATRIX = 24
     TYPE_IMAGE = 25
@@ -29,6 +38,7 @@ class Op(IntEnum):
     TYPE_RUNTIME_ARRAY = 29
     TYPE_STRUCT = 30
     TYPE_POINTER = 32
+    TYPE_FUNCTION = 33
     CONSTANT_TRUE = 41
     CONSTANT_FALSE = 42
     CONSTANT = 43
@@ -39,16 +49,34 @@ class Op(IntEnum):
     SPEC_CONSTANT_COMPOSITE = 51
     SPEC_CONSTANT_OP = 52
     FUNCTION = 54
+    FUNCTION_PARAMETER = 55
+    FUNCTION_END = 56
+    FUNCTION_CALL = 57
     VARIABLE = 59
+    LOAD = 61
+    COPY_MEMORY = 63
+    ACCESS_CHAIN = 65
+    IN_BOUNDS_ACCESS_CHAIN = 66
+    ARRAY_LENGTH = 68
     DECORATE = 71
     MEMBER_DECORATE = 72
+    COPY_OBJECT = 83
+    ATOMIC_LOAD = 227
+    LABEL = 248
+    BRANCH = 249
+    UNREACHABLE = 255
+    NO_LINE = 317
     MODULE_PROCESSED = 330
     EXECUTION_MODE_ID = 331
+    TYPE_COOPERATIVE_MATRIX = 4456
+    COOPERATIVE_MATRIX_LOAD = 4457
 
 
 class Decoration(IntEnum):
     SPEC_ID = 1
+    BLOCK = 2
     BUFFER_BLOCK = 3
+    ROW_MAJOR = 4
     ARRAY_STRIDE = 6
     MATRIX_STRIDE = 7
     BUILT_IN = 11
@@ -59,9 +87,11 @@ class Decoration(IntEnum):
 
 
 class Storage(IntEnum):
+    UNIFORM_CONSTANT = 0
     UNIFORM = 2
     WORKGROUP = 4
     PUSH_CONSTANT = 9
+    STORAGE_BUFFER = 12
 
 
 class Instruction(NamedTuple):
@@ -69,23 +99,66 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...]
 
 
-def instructions(code: bytes) -> Iterator[Instruction]:
-    if not code.startswith(_MAGIC) or len(code) % 4:
+class Header(NamedTuple):
+    version: tuple[int, int]
+    bound: int  # above every id
+
+
+def damaged(how: str) -> ShaderCompileError:
+    return ShaderCompileError(f"the SPIR-V module is damaged ({how}); compile it again")
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Around code that takes a module to be valid: whatever it trips over is damage to the module `name`."""
+    try:
+        yield
+    except ShaderCompileError as error:
+        raise ShaderCompileError(f"{name}: {error}") from None
+    except VkattnError:
+        raise
+    except (LookupError, ValueError, TypeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise ShaderCompileError(f"{name}: {damaged('its declarations do not fit together')}") from error
+
+
+def is_spirv(code: bytes) -> bool:
+    return code.startswith((_MAGIC, _MAGIC[::-1]))
+
+
+def little_endian(code: bytes) -> bytes:
+    """A file may have its words in either byte order."""
+    if not code.startswith(_MAGIC[::-1]):
+        return code
+    return b"".join(code[start : start + 4][::-1] for start in range(0, len(code), 4))
+
+
+def header_of(code: bytes) -> Header:
+    if not code.startswith(_MAGIC):
         raise ShaderCompileError("the module is not SPIR-V; compile it again")
+    if len(code) % 4 or len(code) < _HEADER_WORDS * 4:
+        raise damaged("it is cut short")
+    _, version, _, bound, reserved = struct.unpack_from("<5I", code)
+    if version & 0xFF0000FF or reserved:
+        raise damaged("its header is wrong")
+    return Header((version >> 16, version >> 8 & 0xFF), bound)
+
+
+def instructions(code: bytes) -> Iterator[Instruction]:
+    header_of(code)
     words = struct.unpack(f"<{len(code) // 4}I", code)
     start = _HEADER_WORDS
     while start < len(words):
         end = start + (words[start] >> 16)
         if not start < end <= len(words):
-            raise ShaderCompileError("the SPIR-V module is damaged; compile it again")
+            raise damaged("it is cut short, or an instruction has the wrong length")
         yield Instruction(words[start] & 0xFFFF, words[start + 1 : end])
         start = end
 
 
-def with_instructions(code: bytes, body: Iterable[Instruction]) -> bytes:
-    """The header of `code`, followed by `body`."""
+def with_instructions(code: bytes, body: Iterable[Instruction], new_ids: int = 0) -> bytes:
+    """The header of `code`, with room for `new_ids`, followed by `body`."""
     words = [word for op, operands in body for word in ((len(operands) + 1) << 16 | op, *operands)]
-    return code[: _HEADER_WORDS * 4] + to_bytes(words)
+    return code[:12] + to_bytes([header_of(code).bound + new_ids, 0, *words])
 
 
 def to_bytes(words: Iterable[int]) -> bytes:

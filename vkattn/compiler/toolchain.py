@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vkattn.compiler.sources import read_sources
 from vkattn.errors import ShaderCompileError
 
 _COMPILERS = ("glslc", "glslangValidator")
@@ -21,6 +20,8 @@ _TOO_OLD = re.compile(
     r"|(invalid|unrecognized) target env|unknown (argument|flag)|unrecognized command-line option",
     re.IGNORECASE,
 )
+_PLACE = re.compile(r"(?:ERROR: |WARNING: )?(.+?):([1-9]\d*): ")
+_LINE_DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*line\b", re.MULTILINE)  # after one, numbers are not the file's own
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,18 @@ class Toolchain:
         first_line = _run(self.compiler, "--version").decode(errors="replace").partition("\n")[0]
         return " ".join(first_line.split()[:3])
 
+    @property
+    def identity(self) -> list[object]:
+        """It changes whenever the compiler does."""
+        file = self.compiler.resolve()
+        status = file.stat()
+        return [self.compiler.name, str(file), _full_version(self.compiler, status.st_size, status.st_mtime_ns)]
+
     def compile(
-        self, source: Path, defines: Mapping[str, str | int], include_dirs: Sequence[Path], target: str
+        self, sources: Mapping[Path, bytes], defines: Mapping[str, str | int], include_dirs: Sequence[Path], target: str
     ) -> bytes:
-        """Unoptimized SPIR-V, which still has its names."""
-        source = Path(os.path.abspath(source))
-        texts = read_sources(source, include_dirs)
+        """Unoptimized SPIR-V, which still has its names. `sources` come from `read_sources`."""
+        source, texts = next(iter(sources)), dict(sources)
         if self.compiler.stem.lower() == "glslc":
             arguments = ["-fshader-stage=compute", f"--target-env={target}"]
         else:
@@ -73,7 +80,8 @@ class Toolchain:
             try:
                 _run(self.compiler, *arguments, "-o", str(output), str(_under(root, source)))
             except ShaderCompileError as error:
-                raise ShaderCompileError(str(error).replace(f"{root}{os.sep}", source.anchor)) from None
+                said = str(error).replace(f"{root}{os.sep}", source.anchor)
+                raise ShaderCompileError(_with_lines_quoted(said, sources)) from None
             return output.read_bytes()
 
     def optimize(self, code: bytes, target: str, *, fold_constants: bool = False) -> bytes:
@@ -84,6 +92,36 @@ class Toolchain:
 
     def validate(self, code: bytes, target: str) -> None:
         _run(self.validator, "--target-env", target, "-", stdin=code)
+
+
+def validate_if_possible(code: bytes, target: str) -> None:
+    """Have spirv-val check the module, if one that knows its version and extensions is on PATH."""
+    validator = shutil.which("spirv-val")
+    if validator is not None:
+        try:
+            _run(Path(validator), "--target-env", target, "-", stdin=code)
+        except ShaderCompileError as error:
+            if not _TOO_OLD.search(str(error)):
+                raise
+
+
+@functools.cache
+def _full_version(compiler: Path, size: int, modified: int) -> tuple[str, int, int]:
+    """With those of its libraries, which may change without it."""
+    return _run(compiler, "--version").decode(errors="replace"), size, modified
+
+
+def _with_lines_quoted(said: str, sources: Mapping[Path, bytes]) -> str:
+    """Under the first message about each line, the text of that line."""
+    files = {str(path): text.split(b"\n") for path, text in sources.items() if not _LINE_DIRECTIVE.search(text)}
+    lines, quoted = [], set()
+    for message in said.splitlines():
+        lines.append(message)
+        if (place := _PLACE.match(message)) and place[1] in files and place.groups() not in quoted:
+            quoted.add(place.groups())
+            for text in files[place[1]][int(place[2]) - 1 :][:1]:
+                lines.append(f"{place[2]:>6} | {text.decode(errors='replace').strip()}")
+    return "\n".join(lines)
 
 
 def _under(root: Path, path: Path) -> Path:

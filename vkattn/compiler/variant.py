@@ -3,6 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+# The macros that shaders/include/access.glsl and precision.glsl read. The first of each is the default.
+PATHS = {"buffer": (), "image": ("PATH_IMAGE",), "storage_image": ("PATH_STORAGE_IMAGE",)}
+PRECISIONS = {
+    "fp32": (),
+    "fp16": ("PRECISION_FP16_STORAGE",),  # short for fp16_storage
+    "fp16_packed": ("PRECISION_FP16_PACKED",),
+    "fp16_storage": ("PRECISION_FP16_STORAGE",),
+    "fp16_packed_arithmetic": ("PRECISION_FP16_PACKED", "PRECISION_FP16_ARITHMETIC"),
+    "fp16_storage_arithmetic": ("PRECISION_FP16_STORAGE", "PRECISION_FP16_ARITHMETIC"),
+}
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -14,6 +25,7 @@ class Variant:
     target: str = "vulkan1.1"  # what every driver, and Kompute, accepts
     optimize: bool = True  # turn off where spirv-opt mishandles the shader
     precision_is_constant: bool = False  # it is fp32 or fp16 by its specialization constants named *format
+    keep_block_names: bool = False  # a user may bind by them
 
     @property
     def kernel(self) -> str:

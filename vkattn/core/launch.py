@@ -2,18 +2,27 @@
 
 import functools
 import math
+import operator
 import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from vkattn.compiler.library import load_module
-from vkattn.compiler.module import Scalar
+from vkattn.compiler.module import PACK_CODES, Module, Scalar
 from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.runtime.device import Device
-from vkattn.runtime.dispatcher import BufferRange, Dispatch, Image, Kernel, Resource, TexelFormat
+from vkattn.runtime.dispatcher import BufferRange, Dispatch, Kernel, Resource, TexelFormat
 
-_PACK_CODES = {"bool": "I", "int": "i", "uint": "I", "float": "f"}
+_LIMITED = (
+    "invocations in a workgroup",
+    "bytes of shared memory",
+    "storage buffers",
+    "bytes of push constants",
+    *("invocations along an axis",) * 3,
+    *("workgroups along an axis",) * 3,
+    "loop iterations in one invocation",
+)
 
 
 class TexelBuffer(NamedTuple):
@@ -23,20 +32,24 @@ class TexelBuffer(NamedTuple):
     texels: TexelFormat
 
 
-Bindable = Tensor | TexelBuffer | Image | None
+Bindable = Tensor | TexelBuffer | Resource | None
 
 
-def specialize(shader: str, constants: Mapping[str, Scalar], subgroup_size: int | None = None) -> Kernel:
-    """The variant `shader` with `constants` fixed. Equal arguments give the same object."""
-    return _specialize(shader, tuple(sorted(constants.items())), subgroup_size)
+def specialize(shader: str | Module, constants: Mapping[str, Scalar], subgroup_size: int | None = None) -> Kernel:
+    """A bundled variant, or a user's module, with `constants` fixed. Equal arguments give the same object."""
+    items = tuple(sorted(constants.items()))
+    return _specialize(shader, items, subgroup_size, None if isinstance(shader, str) else repr(items))
 
 
 @functools.lru_cache(maxsize=1024)
-def _specialize(shader: str, constants: tuple[tuple[str, Scalar], ...], subgroup_size: int | None) -> Kernel:
-    module = load_module(shader)
+def _specialize(
+    shader: str | Module, constants: tuple[tuple[str, Scalar], ...], subgroup_size: int | None, spelling: str | None
+) -> Kernel:
+    """`spelling` only tells −0.0 from 0.0, which are equal as keys."""
+    module = load_module(shader) if isinstance(shader, str) else shader
     unknown = [name for name, _ in constants if name not in module.constants]
     if unknown:
-        raise InvalidArgumentError(f"{shader} has no constant {unknown[0]}; it has {', '.join(module.constants)}")
+        raise InvalidArgumentError(f"{module.name} has no constant {unknown[0]}; it has {', '.join(module.constants)}")
     return Kernel(module, dict(constants), subgroup_size)
 
 
@@ -51,9 +64,9 @@ def row_strides(name: str, tensor: Tensor) -> dict[str, Scalar]:
 
 
 class _Needs(NamedTuple):
-    workgroup_size: tuple[int, int, int]
-    shared_bytes: int
-    buffers: int
+    fixed: tuple[int, ...]  # what `_check_limits` compares, but for a dispatch's own loops and groups
+    bindings: dict[str, str | None]  # in order, each with the name of its offset if the shader takes one
+    push_defaults: dict[str, Scalar]  # an offset that no tensor fills in is 0
     push_names: tuple[str, ...]
     push_layout: struct.Struct
 
@@ -63,12 +76,16 @@ def _needs(kernel: Kernel) -> _Needs:
     module = kernel.module
     layout = "<"
     for member in module.push_constants:
-        layout += "x" * (member.offset - struct.calcsize(layout)) + _PACK_CODES[member.type]
+        layout += "x" * (member.offset - struct.calcsize(layout)) + PACK_CODES[member.type]
+    names = tuple(member.name for member in module.push_constants)
+    offsets = {name: 0 for name in names if name.endswith("_offset")}
+    workgroup = module.workgroup_size(kernel.constants)
+    buffers = sum(binding.kind == "buffer" for binding in module.bindings)
     return _Needs(
-        module.workgroup_size(kernel.constants),
-        module.shared_bytes(kernel.constants),
-        sum(binding.kind == "buffer" for binding in module.bindings),
-        tuple(member.name for member in module.push_constants),
+        (math.prod(workgroup), module.shared_bytes(kernel.constants), buffers, module.push_bytes, *workgroup),
+        {b.name: b.name + "_offset" if b.name + "_offset" in offsets else None for b in module.bindings},
+        dict(offsets),
+        names,
         struct.Struct(layout),
     )
 
@@ -88,6 +105,7 @@ def launch(
     A binding that is left out or None must not be touched by the shader. A shader with a push constant
     `<binding>_offset` gets the tensor's first element there, and so takes any view; other shaders see the tensor
     from element 0. `loops` bounds the loop iterations of one invocation, and `work` estimates all operations.
+    `push` may hold more than the shader takes, but a binding that it lacks is an error.
     """
     if 0 not in groups:
         device.dispatch(prepare(device, kernel, groups, bindings, push, loops=loops, work=work))
@@ -106,38 +124,50 @@ def prepare(
     """The dispatch that `launch` would run."""
     needs = _needs(kernel)
     _check_limits(device, kernel, needs, groups, loops)
-    values = dict(push)
+    values = {**needs.push_defaults, **push}
+    if not bindings.keys() <= needs.bindings.keys():
+        _check_binding_names(kernel.module, needs, bindings)
     resources: list[Resource | None] = []
-    for binding in kernel.module.bindings:
-        bound = bindings.get(binding.name)
-        offset_name = binding.name + "_offset"
-        takes_offset = offset_name in needs.push_names
+    for name, offset_name in needs.bindings.items():
+        bound = bindings.get(name)
         if isinstance(bound, Tensor):
-            window, values[offset_name] = _window(device, binding.name, bound, takes_offset)
+            window, offset = _window(device, name, bound, offset_name is not None)
+            if offset_name is not None:
+                values[offset_name] = offset
             resources.append(window)
         elif isinstance(bound, TexelBuffer):
-            resources.append(_texel_window(device, binding.name, bound))
+            resources.append(_texel_window(device, name, bound))
         else:
             resources.append(bound)
-    packed = needs.push_layout.pack(
-        *[values.get(name, 0) if name.endswith("_offset") else values[name] for name in needs.push_names]
-    )
+    try:
+        packed = needs.push_layout.pack(*[values[name] for name in needs.push_names])
+    except KeyError as error:
+        raise InvalidArgumentError(f"push lacks {error.args[0]}, which {kernel.module.name} declares") from None
     return Dispatch(kernel, tuple(resources), packed, groups, work)
+
+
+def _check_binding_names(module: Module, needs: _Needs, bindings: Mapping[str, Bindable]) -> None:
+    for name, bound in bindings.items():
+        if bound is not None and name not in needs.bindings:
+            raise InvalidArgumentError(f"{module.name} has no binding {name}; it has {', '.join(needs.bindings)}")
 
 
 def _check_limits(device: Device, kernel: Kernel, needs: _Needs, groups: tuple[int, int, int], loops: int) -> None:
     limits = device.capabilities.limits
     device.require(kernel.module.features, kernel.module.name)
-    for what, wanted, limit in (
-        ("invocations in a workgroup", math.prod(needs.workgroup_size), limits.workgroup_invocations),
-        ("bytes of shared memory", needs.shared_bytes, limits.shared_bytes),
-        ("storage buffers", needs.buffers, limits.storage_buffers),
-        ("loop iterations in one invocation", loops, limits.loop_iterations),
-        *zip(("workgroups along an axis",) * 3, groups, limits.workgroup_count, strict=True),
-        *zip(("invocations along an axis",) * 3, needs.workgroup_size, limits.workgroup_size, strict=True),
-    ):
-        if wanted > limit:
-            raise UnsupportedError(f"{kernel.module.name} needs {wanted:,} {what}; {device.name} allows {limit:,}")
+    wants = (*needs.fixed, *groups, loops)
+    allows = (
+        limits.workgroup_invocations,
+        limits.shared_bytes,
+        limits.storage_buffers,
+        limits.push_bytes,
+        *limits.workgroup_size,
+        *limits.workgroup_count,
+        limits.loop_iterations,
+    )
+    if any(map(operator.gt, wants, allows)):
+        what, wanted, limit = next(row for row in zip(_LIMITED, wants, allows, strict=True) if row[1] > row[2])
+        raise UnsupportedError(f"{kernel.module.name} needs {wanted:,} {what}; {device.name} allows {limit:,}")
 
 
 def _window(device: Device, name: str, tensor: Tensor, takes_offset: bool) -> tuple[BufferRange, int]:

@@ -11,11 +11,18 @@ FEATURES = frozenset(
         "fp16_storage",
         "fp16_arithmetic",
         "int8_storage",
+        "int8_arithmetic",
         "int16_arithmetic",
+        "int64_arithmetic",
+        "fp64_arithmetic",
         "subgroup_basic",
         "subgroup_vote",
         "subgroup_shuffle",
+        "subgroup_shuffle_relative",
         "subgroup_arithmetic",
+        "subgroup_ballot",
+        "subgroup_clustered",
+        "subgroup_quad",
         "subgroup_size_control",  # a pipeline may ask for full subgroups of a given size
         "cooperative_matrix",  # VK_KHR_cooperative_matrix and the Vulkan memory model
         "bf16_matrix",
@@ -52,6 +59,7 @@ class Limits:
     texel_buffer_elements: int
     loop_iterations: int  # per invocation, all loops together; lavapipe silently ends them past this
     submission_work: int  # arithmetic operations in one submission, so that no watchdog resets the device
+    push_bytes: int = 128
 
     @property
     def window_bytes(self) -> int:

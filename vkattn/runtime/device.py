@@ -308,8 +308,8 @@ class Device:
         return out
 
     @_serialized
-    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image:
-        image = self.dispatcher.create_image(extent, texels)
+    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat, flat: bool = False) -> Image:
+        image = self.dispatcher.create_image(extent, texels, flat)
         self.discard(image)
         return image
 

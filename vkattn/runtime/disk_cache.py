@@ -19,20 +19,32 @@ def _identity(capabilities: Capabilities) -> bytes:
     return repr((capabilities.name, capabilities.vendor_id, capabilities.device_id, capabilities.driver)).encode()
 
 
+def folder() -> Path:
+    return Path(os.environ.get("VKATTN_CACHE_DIR") or platformdirs.user_cache_dir("vkattn", appauthor=False))
+
+
 def path(capabilities: Capabilities, name: str) -> Path:
-    root = os.environ.get("VKATTN_CACHE_DIR") or platformdirs.user_cache_dir("vkattn", appauthor=False)
-    return Path(root, hashlib.sha256(_identity(capabilities)).hexdigest()[:16], name)
+    return folder() / hashlib.sha256(_identity(capabilities)).hexdigest()[:16] / name
 
 
 def read_bytes(capabilities: Capabilities, name: str) -> bytes | None:
-    """What `write_bytes` stored for this device and driver, or None. Drivers crash on less, hence the checksum."""
-    stored = _read(path(capabilities, name)) or b""
-    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return data if digest == hashlib.sha256(_identity(capabilities) + data).digest() else None
+    """What `write_bytes` stored for this device and driver, or None."""
+    return read_checked(path(capabilities, name), _identity(capabilities))
 
 
 def write_bytes(capabilities: Capabilities, name: str, data: bytes) -> bool:
-    return _write(path(capabilities, name), hashlib.sha256(_identity(capabilities) + data).digest() + data)
+    return write_checked(path(capabilities, name), _identity(capabilities), data)
+
+
+def read_checked(file: Path, key: bytes) -> bytes | None:
+    """What `write_checked` stored under this key, or None. Drivers crash on less, hence the checksum."""
+    stored = _read(file) or b""
+    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return data if digest == hashlib.sha256(key + data).digest() else None
+
+
+def write_checked(file: Path, key: bytes, data: bytes) -> bool:
+    return _write(file, hashlib.sha256(key + data).digest() + data)
 
 
 def read_json(capabilities: Capabilities, name: str) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class TexelFormat:
 
 
 class Image:
-    """A 3-D image. A back end without samplers keeps it in 2-D, slice z in rows z × height onwards."""
+    """A 3-D image. A `flat` one, and any without samplers, is kept in 2-D, slice z in rows z × height onwards."""
 
     extent: tuple[int, int, int]  # width, height, depth
     format: TexelFormat
@@ -126,7 +126,7 @@ class Dispatcher(ABC):
         """Wait for earlier work, and fill the contiguous `out` from byte `offset`."""
 
     @abstractmethod
-    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image: ...
+    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat, flat: bool = False) -> Image: ...
 
     @abstractmethod
     def write_image(self, image: Image, data: HostArray) -> None:

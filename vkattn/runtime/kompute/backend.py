@@ -104,7 +104,7 @@ class KomputeDispatcher(Dispatcher):
         self._transfers.read(cast(KomputeBuffer, buffer), offset, out)
         self._trim()
 
-    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image:
+    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat, flat: bool = False) -> Image:
         return self._images.create(extent, texels)
 
     def write_image(self, image: Image, data: HostArray) -> None:

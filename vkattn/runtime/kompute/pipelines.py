@@ -4,6 +4,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from vkattn.compiler.module import PACK_CODES
 from vkattn.errors import UnsupportedError
 from vkattn.runtime.dispatcher import Kernel
 from vkattn.runtime.kompute.session import KpObject, Session
@@ -11,7 +12,6 @@ from vkattn.runtime.kompute.session import KpObject, Session
 CACHED_ALGORITHMS = 256
 _SEQUENCES_PER_ALGORITHM = 4
 _NEWEST_SPIRV = 0x00010300  # kp asks for Vulkan 1.1
-_CONSTANT_CODES = {"bool": "<I", "int": "<i", "uint": "<I", "float": "<f"}
 
 Groups = tuple[int, int, int]
 
@@ -22,7 +22,7 @@ def packed_constants(kernel: Kernel) -> bytes:
     packed = bytearray(4 * max((constant.id + 1 for constant in declared), default=0))
     for name, constant in kernel.module.constants.items():
         value = kernel.constants.get(name, constant.default)
-        struct.pack_into(_CONSTANT_CODES[constant.type], packed, 4 * constant.id, value)
+        struct.pack_into("<" + PACK_CODES[constant.type], packed, 4 * constant.id, value)
     return bytes(packed)
 
 

@@ -95,9 +95,9 @@ class VulkanDispatcher(Dispatcher):
         self._after_barrier = self._number + 1
         self._memory.trim()
 
-    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat) -> Image:
+    def create_image(self, extent: tuple[int, int, int], texels: TexelFormat, flat: bool = False) -> Image:
         self._queue.collect()
-        return VulkanImage(self.context, self._memory, self._queue, extent, texels)
+        return VulkanImage(self.context, self._memory, self._queue, extent, texels, flat)
 
     def write_image(self, image: Image, data: HostArray) -> None:
         if data.size != math.prod(image.extent) * image.format.channels:

@@ -53,7 +53,10 @@ NEEDED_BITS = {
     "fp16_storage": {"storageBuffer16BitAccess"},
     "fp16_arithmetic": {"shaderFloat16"},
     "int8_storage": {"storageBuffer8BitAccess"},
+    "int8_arithmetic": {"shaderInt8"},
     "int16_arithmetic": {"shaderInt16"},
+    "int64_arithmetic": {"shaderInt64"},
+    "fp64_arithmetic": {"shaderFloat64"},
     "subgroup_size_control": {"subgroupSizeControl", "computeFullSubgroups"},
     "cooperative_matrix": {"cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16", "storageBuffer16BitAccess"},
     "bf16_matrix": {"shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"},
@@ -61,7 +64,6 @@ NEEDED_BITS = {
 # Enabled wherever they are offered.
 WELCOME_BITS = {
     "maintenance4",
-    "shaderInt8",
     "shaderStorageImageExtendedFormats",
     "shaderStorageImageWriteWithoutFormat",
     "shaderSubgroupExtendedTypes",

@@ -46,9 +46,15 @@ def _free(memory: Memory, allocation: Handle, nbytes: int) -> None:
 
 class VulkanImage(Image):
     def __init__(
-        self, context: Context, memory: Memory, queue: Queue, extent: tuple[int, int, int], texels: TexelFormat
+        self,
+        context: Context,
+        memory: Memory,
+        queue: Queue,
+        extent: tuple[int, int, int],
+        texels: TexelFormat,
+        flat: bool,
     ) -> None:
-        limits, flat = context.capabilities.limits, "sampled_images" not in context.capabilities.features
+        limits, flat = context.capabilities.limits, flat or "sampled_images" not in context.capabilities.features
         largest = limits.image_size_2d if flat else limits.image_size_3d
         self.stored_extent = (extent[0], extent[1] * extent[2], 1) if flat else extent
         if not 1 <= min(extent) <= max(self.stored_extent) <= largest:

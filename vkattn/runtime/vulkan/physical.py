@@ -26,6 +26,10 @@ _SUBGROUP_OPERATIONS = {
     "subgroup_vote": vk.VK_SUBGROUP_FEATURE_VOTE_BIT,
     "subgroup_shuffle": vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
     "subgroup_arithmetic": vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT,
+    "subgroup_shuffle_relative": vk.VK_SUBGROUP_FEATURE_SHUFFLE_RELATIVE_BIT,
+    "subgroup_ballot": vk.VK_SUBGROUP_FEATURE_BALLOT_BIT,
+    "subgroup_clustered": vk.VK_SUBGROUP_FEATURE_CLUSTERED_BIT,
+    "subgroup_quad": vk.VK_SUBGROUP_FEATURE_QUAD_BIT,
 }
 _GUESSED_COMPUTE_UNITS = {"discrete": 32, "software": os.cpu_count() or 1}
 
@@ -180,6 +184,7 @@ class PhysicalDevice:
             texel_buffer_elements=limits.maxTexelBufferElements,
             loop_iterations=65_535 if "llvmpipe" in text(self.properties.deviceName) else 2**31,
             submission_work=work,
+            push_bytes=limits.maxPushConstantsSize,
         )
 
 

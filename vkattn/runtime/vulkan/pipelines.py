@@ -3,7 +3,7 @@
 import struct
 from collections import OrderedDict
 
-from vkattn.compiler.module import BindingKind, Module
+from vkattn.compiler.module import PACK_CODES, BindingKind, Module
 from vkattn.errors import PipelineError, UnsupportedError
 from vkattn.runtime import disk_cache, host_memory
 from vkattn.runtime.dispatcher import Kernel
@@ -22,7 +22,6 @@ DESCRIPTOR = struct.Struct("=3Q")
 CACHE_FILE = "pipelines.bin"
 KEPT_PIPELINES = 512
 _CACHE_BYTES = 64 << 20
-_CONSTANT_CODES = {"bool": "I", "int": "i", "uint": "I", "float": "f"}
 _STATISTIC_FIELDS = ("b32", "i64", "u64", "f64")  # by VkPipelineExecutableStatisticFormatKHR
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
@@ -71,8 +70,10 @@ def _specialization(kernel: Kernel) -> CData:
     entries, data = [], b""
     for name, value in kernel.constants.items():
         constant = kernel.module.constants[name]
-        entries.append((constant.id, len(data), 4))
-        data += struct.pack("=" + _CONSTANT_CODES[constant.type], bool(value) if constant.type == "bool" else value)
+        packed = struct.pack("=" + PACK_CODES[constant.type], bool(value) if constant.type == "bool" else value)
+        data += bytes(-len(data) % len(packed))
+        entries.append((constant.id, len(data), len(packed)))
+        data += packed
     return vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(data), pData=ffi.new("char[]", data))
 
 
@@ -162,7 +163,7 @@ class Pipelines:
 
     def _layout(self, module: Module) -> Layout:
         bindings = tuple((binding.index, binding.kind) for binding in module.bindings)
-        key = bindings, max((member.offset + 4 for member in module.push_constants), default=0)
+        key = bindings, module.push_bytes
         if key not in self._layouts:
             self._layouts[key] = Layout(self._context, *key)
         return self._layouts[key]

@@ -1,0 +1,58 @@
+"""Finds damage in SPIR-V with no tool. A driver trusts what it is given, and crashes on less than this."""
+
+from collections.abc import Sequence
+
+from vkattn.compiler.grammar import ids_of
+from vkattn.compiler.spirv import Instruction, Op, damaged, header_of, instructions
+
+_MOST_IDS = 0x3FFFFF  # SPIR-V's own limit
+_TYPES = frozenset({*range(Op.TYPE_VOID, Op.TYPE_FUNCTION + 1), Op.TYPE_COOPERATIVE_MATRIX})
+_BLOCK_ENDS = range(Op.BRANCH, Op.UNREACHABLE + 1)
+_ANYWHERE = (Op.NOP, Op.LINE, Op.NO_LINE, Op.EXT_INST, Op.UNDEF, Op.VARIABLE)
+
+
+def check_whole(code: bytes) -> None:
+    """Refuse a module that was cut short, whatever its capabilities."""
+    body = list(instructions(code))
+    ops = [op for op, _ in body]
+    defined = {operands[1] for op, operands in body if op == Op.FUNCTION and len(operands) > 1}
+    wanted = {operands[1] for op, operands in body if op == Op.ENTRY_POINT and len(operands) > 1}
+    wanted |= {operands[2] for op, operands in body if op == Op.FUNCTION_CALL and len(operands) > 2}
+    if not defined or not wanted <= defined or ops.count(Op.FUNCTION) != ops.count(Op.FUNCTION_END):
+        raise damaged("it is cut short")
+
+
+def check_structure(code: bytes) -> None:
+    """Each instruction has its operands and its place, and each id is defined once. Types are left to spirv-val."""
+    body, bound = list(instructions(code)), header_of(code).bound
+    parsed = list(map(ids_of, body))
+    definers: dict[int, int] = {}
+    for (op, _), ids in zip(body, parsed, strict=True):
+        if ids.result is not None:
+            if ids.result in definers or not 0 < ids.result < bound <= _MOST_IDS:
+                raise damaged(f"id {ids.result} is out of range or defined twice")
+            definers[ids.result] = op
+    for ids in parsed:
+        if ids.type is not None and definers.get(ids.type) not in _TYPES:
+            raise damaged(f"id {ids.type} is not a type")
+        for used in ids.inputs:
+            if used not in definers:
+                raise damaged(f"id {used} is never defined")
+    if [op for op, _ in body].count(Op.MEMORY_MODEL) != 1:
+        raise damaged("it has no memory model")
+    _check_blocks(body)
+
+
+def _check_blocks(body: Sequence[Instruction]) -> None:
+    in_function = in_block = False
+    for op, _ in body:
+        if op in (Op.FUNCTION, Op.FUNCTION_END):
+            placed, in_function = in_function == (op == Op.FUNCTION_END) and not in_block, op == Op.FUNCTION
+        elif op in (Op.LABEL, Op.FUNCTION_PARAMETER):
+            placed, in_block = in_function and not in_block, op == Op.LABEL
+        elif op in _BLOCK_ENDS:
+            placed, in_block = in_block, False
+        else:
+            placed = in_block or not in_function or op in _ANYWHERE
+        if not placed:
+            raise damaged(f"an instruction with opcode {op} is out of place")
