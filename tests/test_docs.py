@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from command_line import toolchain_or_skip
 from language_models import files
 
 import vkattn
@@ -75,6 +76,8 @@ def test_the_example_runs(page, source, tmp_path, monkeypatch):
             pytest.importorskip(package)
     for model in re.findall(r'^name = "([\w.-]+/[\w.-]+)"', source, re.M):
         source = source.replace(f'"{model}"', repr(files(model)))
+    if "from_glsl" in source:
+        toolchain_or_skip()
     if '"model.gguf"' in source:
         write_gguf("model.gguf")
     if "init_process_group" in source:

@@ -93,3 +93,15 @@ def test_it_compiles_with_its_own_sources_and_includes(installed):
     command = [installed / "bin/vkattn", "compile", "mine.comp", "qk_cross_pack1to4", "-o", "out", "--reflect"]
     assert [found["workgroup_size"] for found in json.loads(run(*command, cwd=installed))] == [[4, 1, 1], [8, 8, 1]]
     assert len(list(installed.glob("out/*.spv"))) == 2
+
+
+def test_a_shader_finds_the_includes(installed):
+    toolchain_or_skip()
+    program = """
+import numpy as np, vkattn
+source = '#version 450\\n#include "access.glsl"\\nOUTPUT1(0, y); void main() { y[0] = 7; }'
+y = vkattn.to_device(np.zeros(1, np.float32))
+vkattn.Shader.from_glsl(source)(1, {"y": y})
+print(y.numpy().item())
+"""
+    assert run(installed / "bin/python", "-c", program, cwd=installed) == "7.0\n"

@@ -87,7 +87,9 @@ def test_constants_of_64_bits(device):
         layout(constant_id = 0) const int SMALL = 0;
         layout(constant_id = 1) const int64_t LARGE = 0;
         layout(push_constant) uniform P {{ int small; double tiny; uint64_t large; }} p;
-        void main() {{ o[0] = float(LARGE >> 40) + SMALL; o[1] = float(p.large >> 60); o[2] = float(p.tiny * 1e100lf); }}""")
+        void main() {{
+            o[0] = float(LARGE >> 40) + SMALL; o[1] = float(p.large >> 60); o[2] = float(p.tiny * 1e100lf);
+        }}""")
     arguments = dict(constants={"SMALL": 1, "LARGE": -(5 << 40)}, push={"small": 0, "tiny": 2e-100, "large": 9 << 60})
     if {"int64_arithmetic", "fp64_arithmetic"} <= device.capabilities.features:
         assert result_of(shader, 3, **arguments) == [-4, 9, 2]
@@ -204,7 +206,7 @@ def test_the_sign_of_a_constant_zero_counts():
         ({"groups": 1.0}, InvalidArgumentError, "groups is 1.0"),
         ({"groups": (1, 1, 1, 1)}, InvalidArgumentError, "one to three"),
         ({"groups": (1, 2**32)}, UnsupportedError, "workgroups along an axis"),
-        ({"device": 0}, InvalidArgumentError, "pass a vkattn.Device"),
+        ({"device": 0.5}, InvalidArgumentError, "device is 0.5"),
     ],
 )
 def test_a_wrong_call_raises_before_anything_runs(device, change, error, message):

@@ -19,7 +19,7 @@ from vkattn.compiler.toolchain import validate_if_possible
 from vkattn.compiler.variant import PATHS, PRECISIONS
 from vkattn.core import shader_cache
 from vkattn.core.arguments import flag, one_of
-from vkattn.core.arrays import common_device
+from vkattn.core.arrays import DeviceLike, common_device
 from vkattn.core.images import Image
 from vkattn.core.launch import prepare, specialize
 from vkattn.core.shader_bindings import Bindings, checked_bindings
@@ -137,7 +137,7 @@ class Shader:
         constants: Mapping[str, Scalar] | None = None,
         push: Mapping[str, Any] | None = None,
         *,
-        device: Device | None = None,
+        device: DeviceLike | None = None,
     ) -> None:
         """Run `groups` workgroups, along one to three axes, without waiting.
 
@@ -182,13 +182,15 @@ def _sizes(program: Program, kernel: Kernel) -> tuple[Mapping[str, int], int]:
     return program.least_bytes(kernel.constants), math.prod(kernel.module.workgroup_size(kernel.constants))
 
 
-def _device_of(device: Device | None, given: Mapping[str, object]) -> Device:
+def _device_of(device: DeviceLike | None, given: Mapping[str, object]) -> Device:
     images = {name: value for name, value in given.items() if isinstance(value, Image)}
-    device = common_device(next((image.device for image in images.values()), None) if device is None else device, given)
+    if device is None:
+        device = next((image.device for image in images.values()), None)
+    chosen = common_device(device, given)
     for name, image in images.items():
-        if image.device is not device:
-            raise InvalidArgumentError(f"{name} is on another Device than the call's")
-    return device
+        if image.device is not chosen:
+            raise InvalidArgumentError(f"{name} is on another Device than the call; make it from a Tensor there")
+    return chosen
 
 
 def _check_device(device: Device, program: Program) -> None:
