@@ -81,6 +81,14 @@ def test_push_constants_of_every_shape():
             result_of(shader, 9, push=push | wrong)
 
 
+def test_a_constant_cannot_enlarge_the_push_constants():
+    shader = glsl(f"""{OUT} layout(constant_id = 0) const int N = 2; layout(push_constant) uniform P {{ float a[N]; }};
+        void main() {{ o[0] = a[N - 1]; }}""")
+    assert result_of(shader, 1, push={"a": (1, 2)}) == [2]
+    with pytest.raises(UnsupportedError, match="enlarge the push constants"):
+        result_of(shader, 1, constants={"N": 3}, push={"a": (1, 2)})
+
+
 def test_constants_of_64_bits(device):
     shader = glsl(f"""#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
         {OUT}
@@ -235,7 +243,7 @@ def test_the_devices_limits_are_checked(make_device):
     with pytest.raises(UnsupportedError, match="bytes of shared memory"):
         shader(1, {"o": floats(1)}, {"N": 1 << 20}, push)
     for count in (0, -1):
-        with pytest.raises(InvalidArgumentError, match="an array no elements"):
+        with pytest.raises(InvalidArgumentError, match="an array with no elements"):
             shader(1, {"o": floats(1)}, {"N": count}, push)
     with pytest.raises(UnsupportedError, match="32 bytes of push constants"):
         shader(1, {"o": floats(1, make_device(limits={"push_bytes": 16}))}, push=push)

@@ -1,6 +1,7 @@
 """`Shader` from sources and from SPIR-V, its compile errors, and its cache on disk."""
 
 import codecs
+import json
 import os
 import re
 import shutil
@@ -73,11 +74,11 @@ def test_each_version_runs_or_is_named(tmp_path, device, minor):
 
 def test_one_of_several_entry_points_is_chosen(tmp_path):
     bodies = {
-        "first": "layout(local_size_x = 2) in;" + FILL.replace("VALUE", "1"),
+        "first": FILL.replace("VALUE", "1"),
         "second": FILL.replace("VALUE", "2"),
-        "third": SCALE.replace("layout(local_size_x_id = 0) in;", "").replace("float values", "int values"),
+        "third": "layout(push_constant) uniform P { int a, b; }; layout(binding = 0, r32f) uniform image2D i;"
+        "void main() { imageStore(i, ivec2(a, b), vec4(0)); }",
     }
-    bodies["third"] = bodies["third"].replace("*= parameters.factor", "= 1")
     for name, body in bodies.items():
         (tmp_path / f"{name}.comp").write_text(HEAD + body)
         flags = ["--quiet", "--target-env", "vulkan1.1", "-e", name, "--source-entrypoint", "main"]
@@ -85,6 +86,12 @@ def test_one_of_several_entry_points_is_chosen(tmp_path):
     tool("spirv-link", "--target-env", "vulkan1.1", *(tmp_path / name for name in bodies), "-o", tmp_path / "all.spv")
     assert [value_of(Shader.from_file(tmp_path / "all.spv", entry_point=name)) for name in list(bodies)[:2]] == [1, 2]
     assert value_of(Shader.from_file(tmp_path / "second")) == 2
+    reflected = json.loads(vkattn_command("compile", tmp_path / "all.spv", "--reflect").out)
+    assert [(each["name"], len(each["push_constants"])) for each in reflected] == [
+        ("all:first", 0),
+        ("all:second", 0),
+        ("all:third", 2),
+    ]
     with pytest.raises(InvalidArgumentError, match="no entry point main; choose one of first, second, third"):
         Shader.from_file(tmp_path / "all.spv")
 

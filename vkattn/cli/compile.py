@@ -14,11 +14,11 @@ from typer import Argument, Option
 
 from vkattn.cli.shader_catalog import GROUPS
 from vkattn.cli.shader_selection import Selection, is_file, path_of, precisions_of
-from vkattn.compiler import integrity, reflection
 from vkattn.compiler.build import build, write_whole
 from vkattn.compiler.bundle import Bundle
 from vkattn.compiler.library import SHADER_DIR, SPIRV_DIR
 from vkattn.compiler.module import Module
+from vkattn.compiler.program import interfaces
 from vkattn.compiler.sources import read_spirv
 from vkattn.compiler.spirv import reading
 from vkattn.compiler.toolchain import Toolchain
@@ -91,10 +91,11 @@ def compile_shaders(
         return bundled or build(Toolchain.find(), variant, SHADER_DIR, folders, constants)
 
     codes = list(map(compiled, variants))  # all of them before any is written, so that an error leaves no output
-    interfaces = [_read_interface(v.name, c) for v, c in zip(variants, codes, strict=True) if reflect]
+    modules = [each for v, code in zip(variants, codes, strict=True) if reflect for each in interfaces(v.name, code)]
+    found = list(map(_interface, modules))
     _deliver(dict(zip(targets, codes, strict=False)), check=check)
     if reflect:
-        print(json.dumps(interfaces[0] if len(interfaces) == 1 else interfaces, indent=2))
+        print(json.dumps(found[0] if len(found) == 1 else found, indent=2))
 
 
 def _distinct(variants: Sequence[Variant]) -> list[Variant]:
@@ -182,18 +183,13 @@ def _refuse_stale(stale: Sequence[str], remedy: str) -> None:
         raise ShaderCompileError(f"stale SPIR-V: {', '.join(stale)}; {remedy}")
 
 
-def _read_interface(name: str, code: bytes) -> dict[str, Any]:
-    with reading(name):
-        integrity.check_whole(code)
-        return _interface(reflection.reflect(name, code))
-
-
 def _interface(module: Module) -> dict[str, Any]:
     constants = [dataclasses.asdict(constant) for constant in module.constants.values()]
+    with reading(module.name):
+        sizes = {"workgroup_size": module.workgroup_size({}), "shared_bytes": module.shared_bytes({})}
     return {
         "name": module.name,
-        "workgroup_size": module.workgroup_size({}),
-        "shared_bytes": module.shared_bytes({}),
+        **sizes,
         "bindings": [dataclasses.asdict(binding) for binding in module.bindings],
         # JSON has no infinity.
         "constants": [c if math.isfinite(c["default"]) else c | {"default": str(c["default"])} for c in constants],

@@ -10,7 +10,7 @@ _LOCAL_SIZE, _LOCAL_SIZE_ID = 17, 38  # execution modes
 _WORKGROUP_SIZE = 25  # a built-in
 _BFLOAT16 = 0  # an encoding of floats
 _FLOAT_CODES = {16: "<e", 32: "<f", 64: "<d"}
-_TYPES = range(Op.TYPE_VOID, Op.TYPE_POINTER + 1)
+_TYPES = (*range(Op.TYPE_VOID, Op.TYPE_FUNCTION + 1), Op.TYPE_COOPERATIVE_MATRIX)
 _CONSTANTS = range(Op.CONSTANT_TRUE, Op.SPEC_CONSTANT_OP + 1)
 
 

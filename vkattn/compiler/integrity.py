@@ -1,7 +1,8 @@
 """Finds damage in SPIR-V with no tool. A driver trusts what it is given, and crashes on less than this."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from vkattn.compiler.declarations import Declarations
 from vkattn.compiler.grammar import ids_of
 from vkattn.compiler.spirv import Instruction, Op, damaged, header_of, instructions
 
@@ -22,8 +23,8 @@ def check_whole(code: bytes) -> None:
         raise damaged("it is cut short")
 
 
-def check_structure(code: bytes) -> None:
-    """Each instruction has its operands and its place, and each id is defined once. Types are left to spirv-val."""
+def check_structure(code: bytes, declarations: Declarations) -> None:
+    """Each instruction has its operands and its place, and each id is defined once. spirv-val checks more."""
     body, bound = list(instructions(code)), header_of(code).bound
     parsed = list(map(ids_of, body))
     definers: dict[int, int] = {}
@@ -41,6 +42,7 @@ def check_structure(code: bytes) -> None:
     if [op for op, _ in body].count(Op.MEMORY_MODEL) != 1:
         raise damaged("it has no memory model")
     _check_blocks(body)
+    _check_types(body, {ids.result: ids.type for ids in parsed}, declarations)
 
 
 def _check_blocks(body: Sequence[Instruction]) -> None:
@@ -56,3 +58,37 @@ def _check_blocks(body: Sequence[Instruction]) -> None:
             placed = in_block or not in_function or op in _ANYWHERE
         if not placed:
             raise damaged(f"an instruction with opcode {op} is out of place")
+
+
+def _check_types(
+    body: Sequence[Instruction], type_of: Mapping[int | None, int | None], declarations: Declarations
+) -> None:
+    """Constants, functions, loads, stores and access chains have the types that they claim."""
+    types = declarations.types
+
+    def pointee(pointer: int) -> int:
+        op, operands = types[type_of[pointer] or 0]
+        if op != Op.TYPE_POINTER:
+            raise damaged(f"id {pointer} is not a pointer")
+        return operands[1]
+
+    if any(types[type_of[size] or 0].op != Op.TYPE_INT for sizes in declarations.local_size_ids for size in sizes):
+        raise damaged("its workgroup size is not in integers")
+    for op, operands in body:
+        agrees = True
+        if op in (Op.CONSTANT, Op.SPEC_CONSTANT):
+            agrees = types[operands[0]].op in (Op.TYPE_INT, Op.TYPE_FLOAT)
+        elif op == Op.FUNCTION:
+            agrees = types[operands[3]].op == Op.TYPE_FUNCTION and types[operands[3]].operands[0] == operands[0]
+        elif op == Op.LOAD:
+            agrees = pointee(operands[2]) == operands[0]
+        elif op == Op.STORE:
+            agrees = pointee(operands[0]) == type_of[operands[1]]
+        elif op in (Op.ACCESS_CHAIN, Op.IN_BOUNDS_ACCESS_CHAIN):
+            reached = pointee(operands[2])
+            for index in operands[3:]:
+                kind, parts = types[reached]
+                reached = parts[int(declarations.literal(index)) if kind == Op.TYPE_STRUCT else 0]
+            agrees = reached == pointee(operands[1])
+        if not agrees:
+            raise damaged(f"an instruction with opcode {op} has the wrong type")

@@ -13,7 +13,7 @@ from vkattn.compiler.declarations import Declarations, EntryPoint
 from vkattn.compiler.module import Binding, Module, Scalar, SpecConstant
 from vkattn.compiler.reflection import features_of, module_of, sizes_of, unknown_capabilities
 from vkattn.compiler.slots import Block, Slot, least_bytes, slots_of
-from vkattn.compiler.spirv import Op, header_of, reading
+from vkattn.compiler.spirv import Storage, header_of, reading
 from vkattn.compiler.usage import usage_of
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 
@@ -44,23 +44,23 @@ class Length(NamedTuple):
 
 
 class Program:
-    """`module` is what a back end runs. `slots` has the unused bindings too."""
+    """`module` is what a back end runs; `as_declared` has the user's own numbers. `slots` has unused bindings too."""
 
     def __init__(self, name: str, code: bytes, entry_point: str | None) -> None:
         with reading(name):
             integrity.check_whole(code)
             declared = Declarations(code)
-            entry = choose_entry_point(name, declared, entry_point)
+            entry = _choose_entry_point(name, declared, entry_point)
             self.vulkan_version, self.version_reason = _vulkan_version(name, code, declared)
-            integrity.check_structure(code)
+            integrity.check_structure(code, declared)
             code = rewrite.bake(rewrite.keep_entry_point(code, entry), {})
             self._declarations = declarations = Declarations(code)
             self._usage = usage_of(code, entry.function, {variable.id for variable in declarations.variables})
             if len(declared.entry_points) > 1:
                 declarations.variables = [each for each in declarations.variables if each.id in self._usage.used]
             self.slots = slots_of(name, declarations, self._usage)
-            self._as_declared = module_of(name, code, declarations)
-            self.module = self._renumbered(self._as_declared)
+            self.as_declared = module_of(name, code, declarations)
+            self.module = self._renumbered(self.as_declared)
             self.constant_names = self._constant_names()
         self.slots_by_name: dict[str, list[Slot]] = {}
         for slot in self.slots:
@@ -78,12 +78,18 @@ class Program:
         """The size of each buffer's fixed members. Raises if `constants` leave a workgroup or an array empty."""
         declarations, name = self._declarations, self.module.name
         with reading(name):
-            sizes = sizes_of(declarations, self._as_declared.constants, constants)
-            counts = [sizes.value(operands[1]) for op, operands in declarations.types.values() if op == Op.TYPE_ARRAY]
-            if min(sizes.workgroup()) < 1 or not all(0 < count < 2**31 for count in counts):
-                what = "an array no elements" if min(sizes.workgroup()) > 0 else f"a workgroup of {sizes.workgroup()}"
-                values = {key: constants.get(key, constant.default) for key, constant in self.module.constants.items()}
-                raise InvalidArgumentError(f"the constants {values} give {name} {what}")
+            sizes = sizes_of(declarations, self.as_declared.constants, constants)
+            values = {key: constants.get(key, constant.default) for key, constant in self.module.constants.items()}
+            if min(sizes.workgroup()) < 1:
+                raise InvalidArgumentError(f"the constants {values} give {name} a workgroup of {sizes.workgroup()}")
+            if not all(0 < count < 2**31 for count in sizes.array_lengths()):
+                raise InvalidArgumentError(f"the constants {values} give {name} an array with no elements")
+            for _, block, storage in declarations.variables:
+                if (
+                    storage == Storage.PUSH_CONSTANT
+                    and least_bytes(declarations, sizes, block) > self.module.push_bytes
+                ):
+                    raise UnsupportedError(f"the constants {values} enlarge the push constants of {name}; use a buffer")
             return {
                 slot.name: max(least_bytes(declarations, sizes, variable.type) for variable in slot.variables)
                 for slot in self.slots
@@ -116,7 +122,7 @@ class Program:
 
     def _constant_names(self) -> dict[str, str]:
         """Each name that a constant answers to, and its own."""
-        by_id = {constant.id: name for name, constant in self._as_declared.constants.items()}
+        by_id = {constant.id: name for name, constant in self.as_declared.constants.items()}
         names = {f"constant_{spec_id}": name for spec_id, name in by_id.items()}
         for constants in self._declarations.local_size_ids:
             for axis, constant in zip("xyz", constants, strict=True):
@@ -125,12 +131,28 @@ class Program:
         return names | {name: name for name in by_id.values()}
 
 
-def choose_entry_point(shader: str, declarations: Declarations, wanted: str | None) -> EntryPoint:
-    """The compute entry point called `wanted`; by default the only one, or else main."""
+def interfaces(name: str, code: bytes) -> list[Module]:
+    """That of each compute entry point. A module with only one need not be able to run."""
+    with reading(name):
+        integrity.check_whole(code)
+        declarations = Declarations(code)
+        entries = _compute_entry_points(name, declarations)
+        if len(declarations.entry_points) == 1:
+            return [module_of(name, code, declarations)]
+    return [Program(f"{name}:{entry.name}", code, entry.name).as_declared for entry in entries]
+
+
+def _compute_entry_points(shader: str, declarations: Declarations) -> list[EntryPoint]:
     compute = [entry for entry in declarations.entry_points if entry.model == _COMPUTE]
     if not compute:
         stages = " and ".join(_STAGES.get(entry.model, "graphics") for entry in declarations.entry_points)
         raise UnsupportedError(f"{shader} has no compute entry point; it is for the {stages or 'linking'} stage")
+    return compute
+
+
+def _choose_entry_point(shader: str, declarations: Declarations, wanted: str | None) -> EntryPoint:
+    """The compute entry point called `wanted`; by default the only one, or else main."""
+    compute = _compute_entry_points(shader, declarations)
     for entry in compute:
         if entry.name == wanted or (wanted is None and (len(compute) == 1 or entry.name == "main")):
             return entry

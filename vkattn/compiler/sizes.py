@@ -1,7 +1,8 @@
 """Workgroup size and shared-memory use, which depend on the specialization constants."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vkattn.compiler.declarations import Declarations, Number
@@ -78,6 +79,13 @@ class Sizes:
         """By std430 rules, which Vulkan makes the upper bound."""
         shared = [variable.type for variable in self._declarations.variables if variable.storage == Storage.WORKGROUP]
         return self._packed(shared)[0]
+
+    def array_lengths(self) -> Iterator[int]:
+        """Of every array, but for those that only the driver can evaluate."""
+        for op, operands in self._declarations.types.values():
+            if op == Op.TYPE_ARRAY:
+                with contextlib.suppress(ShaderCompileError):
+                    yield self.value(operands[1])
 
     def value(self, constant: int) -> Any:
         """A scalar, or a tuple for a composite."""

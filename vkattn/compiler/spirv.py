@@ -54,6 +54,7 @@ class Op(IntEnum):
     FUNCTION_CALL = 57
     VARIABLE = 59
     LOAD = 61
+    STORE = 62
     COPY_MEMORY = 63
     ACCESS_CHAIN = 65
     IN_BOUNDS_ACCESS_CHAIN = 66

@@ -23,7 +23,7 @@ from vkattn.core.arrays import DeviceLike, common_device
 from vkattn.core.images import Image
 from vkattn.core.launch import prepare, specialize
 from vkattn.core.shader_bindings import Bindings, checked_bindings
-from vkattn.core.shader_values import by_name, checked_constants, checked_groups, checked_push, push_members
+from vkattn.core.shader_values import by_name, checked_constants, checked_groups, checked_push, plain, push_members
 from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError, ShaderCompileError, UnsupportedError
 from vkattn.runtime.device import Device
@@ -231,7 +231,7 @@ def _folders(include_dirs: Any) -> list[Path]:
 def _macros(defines: object) -> dict[str, str]:
     macros = {}
     for name, value in by_name("defines", defines).items():
-        value = value.item() if hasattr(value, "item") and getattr(value, "ndim", None) == 0 else value
+        value = plain(value)
         text = str(int(value) if isinstance(value, bool) else value)
         if not re.fullmatch(r"[A-Za-z_]\w*(\([\w, ]*\))?", name):
             raise InvalidArgumentError(f"defines has {name!r}, which is not a macro's name")

@@ -1,6 +1,5 @@
 """Checks the numbers that a user gives a shader: its grid, specialization constants and push constants."""
 
-import numbers
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +24,11 @@ def by_name(argument: str, given: object) -> Mapping[str, Any]:
         if not isinstance(key, str):
             raise InvalidArgumentError(f"{argument} has the key {key!r}; pass a name")
     return given
+
+
+def plain(value: Any) -> Any:
+    """A NumPy scalar as Python's number, and anything else as it is."""
+    return value.item() if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0 else value
 
 
 def unknown(shader: str, what: str, name: str, known: Iterable[str]) -> InvalidArgumentError:
@@ -91,8 +95,8 @@ def _misfit(module: Module, name: str, fault: str) -> InvalidArgumentError:
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
-        yield name, value.item()
+    if isinstance(value := plain(value), (int, float)):
+        yield name, value
     elif isinstance(value, list | tuple | np.ndarray) and len(value):
         for index, part in enumerate(value):
             yield from _flattened(f"{name}[{index}]", part)
@@ -104,15 +108,13 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _scalar(what: str, name: str, value: Any, kind: ScalarType) -> Scalar:
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
-        value = value.item()
-    code = "<" + PACK_CODES[kind]
+    value, code = plain(value), "<" + PACK_CODES[kind]
     try:
         if kind == "bool":
             if isinstance(value, int) and value in (0, 1):
                 return bool(value)
         elif kind in _FLOATS:
-            if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            if isinstance(value, (float, int)) and not isinstance(value, bool):
                 struct.pack(code, float(value))
                 return float(value)
         elif (whole := as_integer(value)) is not None:
