@@ -96,6 +96,22 @@ def test_a_step_of_a_hybrid_model_uploads_only_its_token(device):
     assert device.statistics().bytes_uploaded - before == layers * heads_of_q_k_v * head_bytes > 0
 
 
+def test_it_runs_with_gradients_enabled():
+    model = tiny_model("mistral")
+    with torch.enable_grad():
+        got = in_chunks(model, DeviceCache())
+    assert_logits_match(got, by_default(model))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_other_dtypes(dtype):
+    model = tiny_model("moshi")
+    want = by_default(model)
+    for cache in (DeviceCache(), transformers.DynamicCache(config=model.config)):
+        got = in_chunks(model.to(getattr(torch, dtype)), cache)
+        assert (got - want).norm() < (0.05 if dtype == "bfloat16" else 1e-4) * want.norm()
+
+
 def test_a_write_that_would_be_lost_is_refused():
     cache = DeviceCache()
     keys, _ = cache.update(*torch.ones(2, 1, 1, 3, 8), 0)

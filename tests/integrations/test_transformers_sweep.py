@@ -13,10 +13,12 @@ pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 VERDICTS = {
     "matches": [
         *("deepseek_v4", "bigbird_pegasus", "deepseek_v32"),  # a mask that is written into, a wrong is_causal, indices
+        "inkling2_text",  # a sink for each query, and a position bias under a window
         *("splinter", "modernbert"),  # encoders
         *("t5gemma", "whisper"),  # encoder-decoders
         *("vit", "clip", "siglip2_vision_model", "qwen2_5_vl", "paligemma"),  # vision towers, alone and with text
     ],
+    "no DeviceCache": ["minimax"],
     "refused": ["bloom", "data2vec-vision"],
     "never calls": ["deberta-v2"],
 }

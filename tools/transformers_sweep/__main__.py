@@ -23,7 +23,17 @@ from rich.table import Table  # noqa: E402
 
 from tools.transformers_sweep.compare import compare, model_types  # noqa: E402
 
-VERDICTS = ("matches", "no DeviceCache", "refused", "never calls", "not built", "wrong", "crashed", "timed out")
+VERDICTS = (
+    "matches",
+    "eager errs",
+    "no DeviceCache",
+    "refused",
+    "never calls",
+    "not built",
+    "wrong",
+    "crashed",
+    "timed out",
+)
 FAILURES = VERDICTS[-3:]
 MEMORY = 6 << 30  # of one process
 CPU_SECONDS = 240  # for one architecture
@@ -102,7 +112,8 @@ def main(
             rows += new
             file.writelines(json.dumps(row) + "\n" for row in new)
             file.flush()
-            print(*map(describe, new), sep="\n", flush=True)
+            for row in new:
+                print(describe(row), flush=True)
     Console().print(summarize(rows))
     raise typer.Exit(int(any(row["verdict"] in FAILURES for row in rows)))
 

@@ -1,6 +1,8 @@
 """The verdict on each model class of an architecture."""
 
+import collections
 import functools
+import inspect
 import re
 import traceback
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 import vkattn
@@ -19,6 +21,7 @@ from tools.transformers_sweep.steps import forward, steps
 from vkattn.integrations.transformers import register
 
 IMPLEMENTATION = "vkattn_counted"
+_MENDED_EAGER = "eager_for_bool_masks"
 TOLERANCE = 1e-3  # of the largest output
 
 _GENERATING = {
@@ -28,7 +31,7 @@ _GENERATING = {
     "image and text": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
 _BASE = modeling_auto.MODEL_MAPPING_NAMES
-_calls = 0
+_seen = collections.Counter()  # calls of our attention, and the bool masks among them
 
 
 class Subject(NamedTuple):
@@ -51,12 +54,16 @@ def compare(model_type: str) -> list[dict[str, Any]]:
     with torch.no_grad():
         for subject in _subjects(model_type):
             row = {"type": model_type, "class": subject.name, "kind": subject.kind}
-            configs = list(tiny.configs(model_type, **({"is_decoder": True} if subject.kind == "causal LM" else {})))
             try:
                 kind = getattr(transformers, subject.name)
+                own_type = kind.config_class.model_type
             except Exception as error:
                 rows.append(row | {"verdict": "not built", "why": _brief(error)})
                 continue
+            if own_type != model_type and subject in _subjects(own_type):
+                continue  # the text part of a larger model, which is a type of its own
+            own_type = own_type if own_type in transformers.CONFIG_MAPPING else model_type
+            configs = list(tiny.configs(own_type, **({"is_decoder": True} if subject.kind == "causal LM" else {})))
             rows.append(row | _compare_class(kind, configs, subject.generates))
             towers |= _towers(kind, configs[0])
         for kind, config in towers.items():
@@ -104,7 +111,8 @@ def _compare_class(kind: type, configs: list[PreTrainedConfig | Exception], gene
     except Exception as error:
         return _row({"load": _failure(error)}, calls=0)
     ours.load_state_dict(eager.state_dict())
-    results, before = {}, _calls
+    results = {}
+    _seen.clear()
     reference = functools.cache(lambda run: run(eager))
     for name, run_eager, run_ours in steps(eager, inputs, generates):
         try:
@@ -113,12 +121,18 @@ def _compare_class(kind: type, configs: list[PreTrainedConfig | Exception], gene
             results[name] = f"no reference: {_brief(error)}"
             continue
         try:
-            distance = _distance(run_ours(ours), want)
+            bool_masks, got = _seen["bool_masks"], run_ours(ours)
         except Exception as error:
             results[name] = _failure(error)
-        else:
-            results[name] = "matches" if distance <= TOLERANCE else f"wrong: by {distance:.2g}"
-    return _row(results, _calls - before) | {"inputs": list(inputs)}
+            continue
+        distance = _distance(got, want)
+        results[name] = "matches" if distance <= TOLERANCE else f"wrong: by {distance:.2g}"
+        if distance > TOLERANCE and _seen["bool_masks"] > bool_masks:
+            mended = tiny.build(kind, config, _MENDED_EAGER)
+            mended.load_state_dict(eager.state_dict())
+            if _distance(got, run_eager(mended)) <= TOLERANCE:
+                results[name] = "eager errs: it adds the model's bool mask to the scores, and matches once it does not"
+    return _row(results, _seen["calls"]) | {"inputs": list(inputs)}
 
 
 def _working_reference(
@@ -153,6 +167,8 @@ def _row(results: dict[str, str], calls: int) -> dict[str, Any]:
         verdict = "refused"
     elif not calls:
         verdict = "never calls"
+    elif "eager errs" in outcomes.values():
+        verdict = "eager errs"
     else:
         verdict = "no DeviceCache" if refused else "matches"
     return {"verdict": verdict, "calls": calls, "steps": results}
@@ -181,7 +197,7 @@ def _failure(error: Exception) -> str:
     """A refusal is vkattn's, or a `raise` of Transformers' that names the implementation or the cache."""
     where = traceback.extract_tb(error.__traceback__)[-1]
     deliberate = isinstance(error, ValueError | NotImplementedError) and (where.line or "").startswith("raise")
-    names_cause = re.search(rf"{IMPLEMENTATION}|attn_implementation|DeviceCache", str(error))
+    names_cause = re.search(rf"{IMPLEMENTATION}|attn_implementation|DeviceCache|\['cache'\]", str(error))
     refused = isinstance(error, vkattn.VkattnError) or (deliberate and names_cause)
     return f"{'refused' if refused else 'crashed'}: {_brief(error)}"
 
@@ -192,14 +208,21 @@ def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {text} ({Path(where.filename).name}:{where.lineno})"
 
 
+def _mended_eager(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **keywords: Any) -> Any:
+    if attention_mask is not None and attention_mask.dtype == torch.bool:
+        attention_mask = torch.where(attention_mask, 0.0, torch.finfo(query.dtype).min)
+    return inspect.getmodule(module).eager_attention_forward(module, query, key, value, attention_mask, **keywords)
+
+
 @functools.cache
 def _register() -> None:
+    AttentionInterface.register(_MENDED_EAGER, _mended_eager)
+    AttentionMaskInterface.register(_MENDED_EAGER, AttentionMaskInterface()["eager"])
     register(IMPLEMENTATION)
     attend = AttentionInterface()[IMPLEMENTATION]
 
-    def counted(*arguments: Any, **keywords: Any) -> Any:
-        global _calls
-        _calls += 1
-        return attend(*arguments, **keywords)
+    def counted(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **keywords: Any) -> Any:
+        _seen.update(calls=1, bool_masks=int(attention_mask is not None and attention_mask.dtype == torch.bool))
+        return attend(module, query, key, value, attention_mask, **keywords)
 
     AttentionInterface.register(IMPLEMENTATION, counted)

@@ -27,6 +27,7 @@ def guesses(model: PreTrainedModel, generates: bool) -> Iterator[Inputs]:
     text = {"input_ids": torch.randint(3, 100, (BATCH, TOKENS))} if "input_ids" in names else {}
     decoder = {"decoder_input_ids": torch.randint(3, 100, (BATCH, 7))} if "decoder_input_ids" in names else {}
     for media in itertools.chain(_images(model, names), _sounds(model, names)):
+        media |= _companions(media, names)
         if text and any(hasattr(model.config, name) for name in ("image_token_id", "image_token_index")):
             yield from (media | prompt | decoder for prompt in _prompts_with_images(model, media, text["input_ids"]))
         else:
@@ -39,7 +40,8 @@ def guesses(model: PreTrainedModel, generates: bool) -> Iterator[Inputs]:
     if "past_values" in names:
         length = _setting(model, "context_length", default=64)
         yield {"past_values": torch.randn(BATCH, length, _setting(model, "num_input_channels", default=1))}
-        yield {"past_values": torch.randn(BATCH, length), "freq": torch.zeros(BATCH, dtype=torch.long)}
+        series = dict(past_values_padding=torch.zeros(BATCH, length).long(), freq=torch.zeros(BATCH, 1).long())
+        yield {"past_values": torch.randn(BATCH, length)} | {name: series[name] for name in series if name in names}
     for name in {"inputs_embeds", "hidden_states"} & set(names[:2]):
         yield {name: torch.randn(BATCH, TOKENS, _setting(model, "hidden_size", default=64))}
 
@@ -98,7 +100,7 @@ def _images(model: PreTrainedModel, names: list[str]) -> Iterator[Inputs]:
     if grid_name:
         grid = {grid_name: torch.tensor([[1, _GRID, _GRID]] * BATCH)}
         frames = _setting(model, "temporal_patch_size", default=1)
-        for shape in ((frames * pixels,), (pixels,), (channels, patch, patch)):
+        for shape in ((frames * pixels,), (pixels,), (2 * pixels,), (channels, patch, patch)):
             yield {name: torch.randn(BATCH * patches, *shape)} | grid
         return
     positions = torch.cartesian_prod(torch.arange(_GRID), torch.arange(_GRID)).expand(BATCH, -1, -1)
@@ -130,10 +132,19 @@ def _sounds(model: PreTrainedModel, names: list[str]) -> Iterator[Inputs]:
         return
     if "input_features" in names:
         bins, frames = _bins(model), 2 * _setting(model, "max_source_positions", default=32)
-        yield from ({"input_features": torch.randn(BATCH, *shape)} for shape in ((bins, frames), (frames, bins)))
+        for shape in ((bins, frames), (frames, bins), (frames, 128), (frames, 320)):
+            yield {"input_features": torch.randn(BATCH, *shape)}
     if "input_values" in names:
         spectrogram = (_setting(model, "max_length", default=32), _bins(model))
         yield from ({"input_values": torch.randn(BATCH, *shape)} for shape in ((4000,), (1, 16000), spectrogram))
+
+
+def _companions(media: Inputs, names: list[str]) -> Inputs:
+    """Further inputs that some models cannot do without."""
+    known = dict(merge_sizes=torch.full((BATCH,), 2), qformer_input_ids=torch.randint(3, 100, (BATCH, 4)))
+    if "input_features" in media:
+        known["input_features_mask"] = torch.ones(BATCH, max(media["input_features"].shape[1:]), dtype=torch.long)
+    return {name: value for name, value in known.items() if name in names}
 
 
 def _prompts_with_images(model: PreTrainedModel, media: Inputs, ids: torch.Tensor) -> Iterator[Inputs]:

@@ -56,6 +56,7 @@ def _generate(model: PreTrainedModel, inputs: Inputs, on_device: bool = False) -
 
 def _in_chunks(model: PreTrainedModel, ids: torch.Tensor, on_device: bool = False) -> list[torch.Tensor]:
     """Several queries on a cache that is past its window."""
+    torch.manual_seed(3)
     cache = DeviceCache() if on_device else DynamicCache(config=model.config)
     chunks = ids[:, :8], ids[:, 8:12]
     return [model(input_ids=chunk, past_key_values=cache, use_cache=True).logits for chunk in chunks]

@@ -19,10 +19,12 @@ def _table(*rows: tuple[int, str]) -> dict[str, int]:
 # What can shrink whatever a model's width is.
 _LENGTHS = _table(
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers depth"),
-    (LAYERS, "num_encoder_layers encoder_num_hidden_layers decoder_num_hidden_layers"),
+    (LAYERS, "num_spatial_layers num_encoder_layers encoder_num_hidden_layers decoder_num_hidden_layers"),
     (128, "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size decoder_vocab_size entity_vocab_size"),
     (256, "max_position_embeddings n_positions"),
-    (16, "max_source_positions"),
+    (16, "max_source_positions num_queries"),
+    (4, "num_frames frames_per_clip"),
+    (128, "unpadded_vocab_size encoder_hash_byte_group_vocab"),
     (5, "sliding_window attention_chunk_size attention_window_size sliding_window_size keep_window_size"),
     (6, "local_attention"),
     (4, "mm_tokens_per_image"),
@@ -42,7 +44,7 @@ _WIDTHS = _table(
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads"),
     (4, "index_topk zero_expert_num swa_num_attention_heads encoder_num_attention_heads decoder_num_attention_heads"),
     (2, "num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts linear_num_key_heads"),
-    (2, "index_n_heads swa_num_key_value_heads"),
+    (2, "index_n_heads index_num_heads index_kpool swa_num_key_value_heads num_experts_per_token"),
     (1, "n_group topk_group first_k_dense_replace n_groups mamba_n_groups"),
     (16, "head_dim d_kv v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim kv_channels"),
     (16, "index_head_dim global_head_dim state_size mamba_d_state ssm_state_size mamba_d_head mamba_head_dim"),
@@ -51,7 +53,34 @@ _WIDTHS = _table(
     (8, "mamba_num_heads mamba_chunk_size chunk_size"),
     (128, "mamba_d_ssm"),
 )
-_OFTEN_UNSET = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")
+_OFTEN_UNSET = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts", "vocab_size")
+_ROPE = dict(rope_type="default", rope_theta=1e4)
+# What the defaults of one config leave unset, or tie to another size.
+_OWN: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": dict(num_expert_group=1),
+    "bamba": dict(attn_layer_indices=[1, 3]),
+    "chameleon": dict(vocabulary_map={"<image>": IMAGE_TOKEN}),
+    "cohere_compass_text": dict(rope_parameters={"full_attention": _ROPE | dict(mrope_section=[2, 2, 4])}),
+    "dbrx": dict(attn_config=dict(kv_n_heads=2, rope_theta=1e4, clip_qkv=8.0)),
+    "diffusion_gemma_text": dict(num_experts=4, top_k_experts=2, moe_intermediate_size=32),
+    "dory": dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1),
+    "dots1": dict(n_shared_experts=1),
+    "dots3_note_text": dict(per_layer_config={}, shared_experts_intermediate_size=32, head_dim=16),
+    "emu3_vqgan": dict(base_channels=32, channel_multiplier=[1, 1], codebook_size=64, hidden_size=32),
+    "emu3": dict(vocabulary_map={"<image>": IMAGE_TOKEN, "<|extra_200|>": 101}),
+    "esmc": dict(num_key_value_heads=4),
+    "granitemoehybrid": dict(layer_types=["linear_attention", "full_attention"] * 2),
+    "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
+    "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
+    "llama4_vision_model": dict(intermediate_size=256, projector_input_dim=64),
+    "mamba2": dict(num_heads=8),
+    "mimi": dict(upsample_groups=64, codebook_size=64, num_filters=8),
+    "mistral4": dict(head_dim=16),
+    "mllama_vision_model": dict(num_global_layers=2, vision_output_dim=192),
+    "qwen4_exp_text": dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=4)
+    | dict(indexer_compress_ratio=2),
+    "step3p5": dict(sliding_window=5),
+}
 _IMAGE_TOKENS = ("image_token_id", "image_token_index")
 
 
@@ -86,7 +115,7 @@ def randomize(model: PreTrainedModel) -> PreTrainedModel:
             if not weight.is_floating_point() or not weight.numel():
                 continue
             if weight.ndim < 2:
-                weight.add_(torch.rand_like(weight), alpha=0.3)
+                weight.add_(torch.rand_like(weight) * torch.where(weight.abs() < 0.01, 1, weight), alpha=0.3)
             else:
                 convolves = hasattr(module, "kernel_size")
                 weight.normal_(0, (weight[0].numel() if convolves else weight.shape[-1]) ** -0.5)
@@ -97,6 +126,8 @@ def _shrunk(default: PreTrainedConfig, sizes: dict[str, int], overrides: dict[st
     given, options = default.to_dict(), {}
     depth = getattr(default, "num_hidden_layers", None) if sizes else None
     narrow = "hidden_size" in sizes
+    if "depths" in given:  # the widths of a model in stages depend on each other
+        sizes = {name: size for name, size in sizes.items() if name not in _WIDTHS}
     for name, value in given.items():
         child = vars(default).get(name)
         if child is None and name == "vision_config" and narrow:  # a tower that is off by default
@@ -121,19 +152,22 @@ def _shrunk(default: PreTrainedConfig, sizes: dict[str, int], overrides: dict[st
             options[name] = [sizes[name]] * LAYERS if name in sizes else (kinds * LAYERS)[:LAYERS]
         elif name == "num_kv_shared_layers":
             options[name] = 2
-        elif name == "image_size" and type(value) is int and type(given.get("patch_size")) is int and depth:
-            options[name] = value if "depths" in given else min(value, 4 * given["patch_size"])
+        elif name in ("image_size", "crop_size") and type(value) is int and "depths" not in given:
+            patch = given.get("patch_size") or (given.get("tubelet_size") or [None])[-1]
+            options[name] = (
+                min(value, 4 * patch) if type(patch) is int and (depth or "tubelet_size" in given) else value
+            )
         elif name == "image_embedding_size":  # the patches along a side of that image
             options[name] = 4
         elif name in ("out_indices", "out_features", "stage_names"):
-            continue
+            options |= {name: value} if name == "out_indices" and not (depth and "depths" not in given) else {}
         elif name in _LAYER_INDICES and isinstance(value, list) and all(type(each) is int for each in value):
-            options[name] = sorted({each % LAYERS for each in value})
+            options[name] = [1, 3][: len(value)]
     if narrow and "kv_lora_rank" in options:
         options |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in options else {})
     if narrow and _has_sections(default):
         options["rope_parameters"] = given["rope_parameters"] | _sections(given["rope_parameters"], options)
-    return options
+    return options | (_OWN.get(default.model_type, {}) if narrow else {})
 
 
 def _default_of(kind: Any) -> PreTrainedConfig | None:
@@ -143,6 +177,7 @@ def _default_of(kind: Any) -> PreTrainedConfig | None:
 _LAYER_INDICES = (
     *("deepstack_visual_indexes", "fullatt_block_indexes", "cross_attention_layers", "global_attn_indexes"),
     *("intermediate_layers_indices", "attn_layer_indices", "full_attn_idxs", "moe_layers"),
+    "vision_feature_layer",
 )
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vkattn import Device, DeviceInfo, InvalidArgumentError, UnsupportedError, attention, to_device
+from vkattn import Device, DeviceInfo, InvalidArgumentError, UnsupportedError, attention, merge_states, to_device
 from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
@@ -71,7 +71,7 @@ def attend(
         visibility = visibility.behind(dropped, queries, keys)
         bias = None if bias is None else pad_keys(bias, dropped, keys, 0)
     options: dict[str, Any] = dict(scale=scaling, softcap=softcap, sinks=sinks, layout="bshd", kernel=settings.kernel)
-    rows = visibility.masked_rows
+    rows, hiding = visibility.masked_rows, visibility.options(queries, dropped + keys) | dict(bias=bias)
     if cache is not None:
         q, operands = autocast(query).transpose(1, 2), []
     else:
@@ -81,9 +81,16 @@ def attend(
 
     def compute() -> torch.Tensor:
         run: Callable[..., torch.Tensor] = attention if cache is None else cache.attend
+        if sinks is not None and sinks.shape[2:] == (queries, 1):
+            # One for each query, [B,H,Lq,1]: that is one more set of keys, with the sink as its LSE and no value.
+            with_lse = options | dict(sinks=None, return_lse=True)
+            out, lse = run(q, *operands, **hiding, **with_lse)
+            lses = [lse, sinks[..., 0].float().expand_as(lse)]
+            device = settings.device if cache is None else cache.device
+            return merge_states([out, torch.zeros_like(out)], lses, layout="bshd", device=device)[0]
         read_twice = rows is not None and q.dtype != torch.float64
         stored = [to_device(states, settings.device) for states in operands] if read_twice else operands
-        out = run(q, *stored, bias=bias, **visibility.options(queries, dropped + keys), **options)
+        out = run(q, *stored, **hiding, **options)
         if rows is None:
             return out
         # Eager's mask is finite, so a query with no key to see, such as padding, weighs all keys alike. Some models
