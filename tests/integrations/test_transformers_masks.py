@@ -102,6 +102,19 @@ def test_a_compiled_model_matches_eager():
     assert_like_eager(tiny_model("llama"), lambda model: torch.compile(model, backend="eager")(**prompts()).logits)
 
 
+def test_an_export_is_refused():
+    with pytest.raises(vkattn.UnsupportedError, match="cannot be traced"):
+        torch.export.export(tiny_model("llama"), (), prompts() | dict(use_cache=False), strict=False)
+
+
+@pytest.mark.parametrize("kernel", ["portable", "staged", "cross"])
+def test_a_forced_route_takes_a_window_and_padding(kernel):
+    vkattn.integrations.transformers.register(f"vkattn_{kernel}", kernel=kernel)
+    model = tiny_model("mistral")
+    got, want = (using(model, name)(**prompts()).logits for name in (f"vkattn_{kernel}", "eager"))
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
 def test_a_table_of_attention_classes_is_refused_by_name():
     with pytest.raises(vkattn.UnsupportedError, match="GitSelfAttention layers compute attention themselves"):
         tiny_model("git")

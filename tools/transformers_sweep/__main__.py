@@ -114,7 +114,7 @@ def main(
             file.flush()
             for row in new:
                 print(describe(row), flush=True)
-    Console().print(summarize(rows))
+    Console(width=120).print(summarize(rows))
     raise typer.Exit(int(any(row["verdict"] in FAILURES for row in rows)))
 
 

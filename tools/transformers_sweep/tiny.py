@@ -80,7 +80,10 @@ _OWN: dict[str, dict[str, Any]] = {
     "qwen4_exp_text": dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=4)
     | dict(indexer_compress_ratio=2),
     "step3p5": dict(sliding_window=5),
+    "xmod": dict(default_language="en_XX"),
+    "zaya": dict(num_experts_per_tok=1),
 }
+_ENCODERS = {"encoder-decoder": "bert", "vision-encoder-decoder": "vit", "speech-encoder-decoder": "wav2vec2"}
 _IMAGE_TOKENS = ("image_token_id", "image_token_index")
 
 
@@ -89,7 +92,11 @@ def configs(model_type: str, **overrides: Any) -> Iterator[PreTrainedConfig | Ex
     kind = CONFIG_MAPPING[model_type]
     for sizes in (_LENGTHS | _WIDTHS, _LENGTHS, {}):
         try:
-            yield kind(**_shrunk(kind(), sizes, overrides))
+            if model_type in _ENCODERS:
+                parts = (next(configs(_ENCODERS[model_type])), next(configs("bert")))
+                yield kind.from_encoder_decoder_configs(*parts, pad_token_id=0)
+            else:
+                yield kind(**_shrunk(kind(), sizes, overrides))
         except Exception as error:
             yield error
 

@@ -90,13 +90,12 @@ def _callers(cache: DeviceCache) -> tuple[PreTrainedModel | None, EncoderDecoder
 
     Transformers tells a cache nothing about the model, which asks it for masks and states before any attention runs.
     """
-    frame, pair = inspect.currentframe(), None
+    frame, scopes = inspect.currentframe(), []
     while frame is not None and (frame := frame.f_back) is not None:
-        variables = frame.f_locals
-        for value in list(variables.values()):
-            for each in value.values() if type(value) is dict else (value,):
-                if issubclass(type(each), EncoderDecoderCache) and any(part is cache for part in vars(each).values()):
-                    pair = each
-        if isinstance(model := variables.get("self"), PreTrainedModel):
-            return model, pair
+        scopes.append(frame.f_locals)
+        if isinstance(model := scopes[-1].get("self"), PreTrainedModel):
+            values = [value for scope in scopes for value in scope.values()]
+            values += [item for keywords in values if type(keywords) is dict for item in keywords.values()]
+            pairs = (value for value in values if issubclass(type(value), EncoderDecoderCache))
+            return model, next((pair for pair in pairs if any(part is cache for part in vars(pair).values())), None)
     return None, None

@@ -107,8 +107,8 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
             )
         batch, heads, _, head_dim = key_states.shape
         stored, capacity, device = self._storage
-        self._key_dtype, self.device = key_states.dtype, key_states.device
-        self.dtype = self._key_dtype
+        self.dtype, self.device = key_states.dtype, key_states.device
+        self._key_dtype = self.dtype  # a hybrid layer's `dtype` may be that of its recurrent states
         stored = stored or (torch.float32 if self.dtype == torch.float64 else self.dtype)
         self._cache = KVCache(
             batch, heads, head_dim, value_dim=value_states.shape[3], dtype=stored, capacity=capacity, device=device

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from vkattn.integrations.transformers._models import refuse_own_attention
 from vkattn.integrations.transformers._stand_in import StandIn, materialized
@@ -79,7 +80,7 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, **keywords: Any) -
     """What `eager_mask` returns."""
     refuse_own_attention(keywords.get("config"))
     keywords |= dict(batch_size=batch_size, q_length=q_length, kv_length=kv_length)
-    if torch.device(keywords.get("device", "cpu")).type != "cpu":
+    if is_tracing(keywords.get("attention_mask")) or torch.device(keywords.get("device", "cpu")).type != "cpu":
         return masking_utils.eager_mask(**keywords)
     if keywords.get("allow_is_bidirectional_skip") and masking_utils.eager_mask(**keywords | {"q_length": 0}) is None:
         return None
