@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command_line import toolchain_or_skip
+from device_features import has, needs
 from user_shaders import SCALE, glsl
 
 import vkattn
@@ -99,7 +100,7 @@ def test_constants_of_64_bits(device):
             o[0] = float(LARGE >> 40) + SMALL; o[1] = float(p.large >> 60); o[2] = float(p.tiny * 1e100lf);
         }}""")
     arguments = dict(constants={"SMALL": 1, "LARGE": -(5 << 40)}, push={"small": 0, "tiny": 2e-100, "large": 9 << 60})
-    if {"int64_arithmetic", "fp64_arithmetic"} <= device.capabilities.features:
+    if has(device, "int64_arithmetic", "fp64_arithmetic"):
         assert result_of(shader, 3, **arguments) == [-4, 9, 2]
     else:
         with pytest.raises(UnsupportedError, match="needs .*64_arithmetic"):
@@ -111,9 +112,28 @@ def test_a_feature_that_the_device_lacks_is_named(device, make_device):
         {OUT} void main() {{ o[0] = subgroupBroadcastFirst(o[1]); }}""")
     with pytest.raises(UnsupportedError, match="needs subgroup_ballot"):
         shader(1, {"o": floats(2, make_device(without="subgroup_ballot"))})
-    if "subgroup_ballot" in device.capabilities.features:
+    if has(device, "subgroup_ballot"):
         shader(1, {"o": (x := floats(2))})
         assert x.numpy().tolist() == [1, 1]
+
+
+def test_cooperative_matrices(device):
+    """The plain loads are for the validation layer, which reports a hazard on a buffer that only matrices touch."""
+    needs(device, "cooperative_matrix")
+    m, n = device.capabilities.matrix_shapes[0].m, device.capabilities.matrix_shapes[0].n
+    body = f"""#extension GL_KHR_cooperative_matrix : require
+        #extension GL_KHR_memory_scope_semantics : require
+        layout(local_size_x_id = 0) in; layout(binding = 1) buffer X {{ float x[]; }}; {OUT}
+        void main() {{
+            coopmat<float, gl_ScopeSubgroup, {m}, {n}, gl_MatrixUseAccumulator> tile;
+            if (isnan(x[0] + o[0])) return;
+            coopMatLoad(tile, x, 0, {n}, gl_CooperativeMatrixLayoutRowMajor);
+            coopMatStore(tile * 2.0, o, 0, {n}, gl_CooperativeMatrixLayoutRowMajor);
+        }}"""
+    rows, transposed = floats(n).broadcast_to((m, n)), floats(m * n).view((m, n), (1, m))
+    threads = {"local_size_x": device.capabilities.subgroup_size}
+    glsl(body, target_env="vulkan1.3")(1, {"x": rows, "o": transposed}, threads)
+    np.testing.assert_array_equal(transposed.numpy(), 2 * rows.numpy())
 
 
 def test_numbers_may_have_gaps_and_bindings_any_set():
@@ -263,6 +283,10 @@ def test_the_devices_limits_are_checked(make_device):
             "s is a sampler apart from its texture",
         ),
         ("#extension GL_EXT_shader_atomic_float : require\nvoid main() { atomicAdd(o[0], 1.0); }", "AtomicFloat32Add"),
+        (
+            "#extension GL_EXT_null_initializer : require\nshared float s = {}; void main() { o[0] = s; }",
+            "initializers",
+        ),
     ],
 )
 def test_what_cannot_run_is_named(body, message):

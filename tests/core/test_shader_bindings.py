@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from device_features import has, needs
 from user_shaders import glsl
 
 import vkattn
@@ -166,8 +167,7 @@ def mirrored(x):
 
 @pytest.fixture(params=["samplers", "no samplers"])
 def image_device(request, device, make_device):
-    if "storage_images" not in device.capabilities.features:
-        pytest.skip("needs storage_images")
+    needs(device, "storage_images")
     return device if request.param == "samplers" else make_device(without="sampled_images")
 
 
@@ -184,7 +184,7 @@ def test_one_source_runs_on_buffers_and_on_images(image_device, pack, precision,
     x, before = image_arrays(pack, dtype)
     source, push = MIRROR.replace("{pack}", str(pack)), {"size": (7, 5)}
     shaders = [glsl(source, precision=precision, images=True)]
-    if precision != "fp16" or "fp16_storage" in image_device.capabilities.features:
+    if precision != "fp16" or has(image_device, "fp16_storage"):
         shaders.append(glsl(source, precision=precision))
     for shader in shaders:
         y = to_device(before, image_device)
@@ -222,7 +222,7 @@ def test_plain_samplers_images_and_texel_buffers(device):
     picture = np.arange(24, dtype=np.float16).reshape(1, 2, 3, 4)
     arrays = dict(picture=picture, gains=np.float32([[1], [2], [3]]), counts=np.ones((1, 1, 2, 1), np.int32))
     bindings = {name: to_device(array) for name, array in (arrays | {"result": np.zeros((2, 4), np.float16)}).items()}
-    if "sampled_images" not in device.capabilities.features:
+    if not has(device, "sampled_images"):
         with pytest.raises(UnsupportedError, match="sampled_images"):
             shader(1, bindings)
         return

@@ -4,7 +4,7 @@ import struct
 from typing import Literal, NamedTuple
 
 from vkattn.compiler.module import Scalar, ScalarType
-from vkattn.compiler.spirv import Decoration, Instruction, Op, damaged, instructions, to_bytes, to_text
+from vkattn.compiler.spirv import Decoration, Instruction, Op, Storage, damaged, instructions, to_bytes, to_text
 
 _LOCAL_SIZE, _LOCAL_SIZE_ID = 17, 38  # execution modes
 _WORKGROUP_SIZE = 25  # a built-in
@@ -71,6 +71,7 @@ class Declarations:
         self.local_size: tuple[int, ...] = (1, 1, 1)
         self.local_size_ids: list[tuple[int, ...]] = []  # constants that override it; the last one counts
         self.has_local_size_id = False  # the execution mode, which needs Vulkan 1.3
+        self.initializes_shared_memory = False
         for op, operands in instructions(code):
             if op == Op.FUNCTION:
                 break
@@ -93,6 +94,7 @@ class Declarations:
             self.member_names[operands[0], operands[1]] = to_text(operands[2:])
         elif op == Op.VARIABLE:
             self.variables.append(Variable(operands[1], self.types[operands[0]].operands[1], operands[2]))
+            self.initializes_shared_memory |= operands[2] == Storage.WORKGROUP and len(operands) > 3
         elif op == Op.CAPABILITY:
             self.capabilities.add(operands[0])
         elif op == Op.EXTENSION:

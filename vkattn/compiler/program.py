@@ -167,6 +167,8 @@ def _vulkan_version(shader: str, code: bytes, declarations: Declarations) -> tup
     if version not in _VULKAN_FOR_SPIRV:
         raise UnsupportedError(f"{shader} is {spirv}; compile it to 1.6 or older")
     unknown = sorted(declarations.extensions - _EXTENSIONS.keys()) + unknown_capabilities(declarations)
+    if declarations.initializes_shared_memory:
+        unknown.append("initializers of shared memory")
     if unknown:
         raise UnsupportedError(f"{shader} needs {', '.join(unknown)}, which vkattn does not enable on any device")
     needs = [(_VULKAN_FOR_SPIRV[version], spirv), *((_EXTENSIONS[name], name) for name in declarations.extensions)]
