@@ -120,6 +120,21 @@ def validation_messages():
     _fail_on_validation_messages()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_truth_tests_of_tensors():
+    """`if tensor:` waits for the device and reads its value. In the package, that is always a slip for `is None`."""
+    truth = vkattn.Tensor.__bool__
+
+    def checked(tensor):
+        in_package = sys._getframe(1).f_globals["__name__"].startswith("vkattn.")
+        assert not (in_package and tensor.size == 1), "write `tensor is not None`"  # any other size raises anyway
+        return truth(tensor)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(vkattn.Tensor, "__bool__", checked)
+        yield
+
+
 @pytest.fixture
 def device():
     """The default device, which all tests share: do not close it."""

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 LAYERS = ("rms_norm", "layer_norm", "rope", "embedding")
+TENSORS = ("to_device", "empty", "concatenate")
 OPTIONAL_PACKAGES = ("gguf", "onnx", "torch", "transformers")
 
 
@@ -126,9 +127,9 @@ def test_the_kernels_page_has_every_kernel():
     assert [stem for stem in stems if f"`{stem}" not in read("docs/kernels.md")] == []
 
 
-@pytest.mark.parametrize("name", ["attention", "merge_states", "KVCache", "linear", "Device", "to_device", *LAYERS])
+@pytest.mark.parametrize("name", ["attention", "merge_states", "KVCache", "linear", "Device", *TENSORS, *LAYERS])
 def test_the_api_page_has_the_real_signature(name):
-    page = "docs/layers.md" if name in LAYERS else "docs/api.md"
+    page = "docs/layers.md" if name in LAYERS else "docs/tensors.md" if name in TENSORS else "docs/api.md"
     written = re.search(rf"[`\n]{name}(\(.+?\))(`|\n```|\n\w)", prose_and_signatures(page), re.S)[1]
     signature = inspect.signature(getattr(vkattn, name))
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]

@@ -2,6 +2,8 @@
 
 from vkattn import kernels as kernels
 from vkattn.core.arrays import to_device
+from vkattn.core.building import concatenate, empty, zeros
+from vkattn.core.elementwise import elementwise, erf
 from vkattn.core.images import Image
 from vkattn.core.shader import Shader
 from vkattn.core.tensor import Tensor
@@ -48,9 +50,13 @@ __all__ = [
     "UnsupportedError",
     "VkattnError",
     "attention",
+    "concatenate",
     "default_device",
     "devices",
+    "elementwise",
     "embedding",
+    "empty",
+    "erf",
     "layer_norm",
     "linear",
     "merge_states",
@@ -59,4 +65,5 @@ __all__ = [
     "rope",
     "scaled_dot_product_attention",
     "to_device",
+    "zeros",
 ]

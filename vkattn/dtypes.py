@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from vkattn.errors import InvalidArgumentError
+
 DType = np.dtype[Any]
 HostArray = NDArray[Any]
 
@@ -33,3 +35,14 @@ def device_dtype(dtype: DType) -> DType:
     if dtype.itemsize == 8 and dtype.kind in "fiu":
         return FLOAT32 if dtype.kind == "f" else INT32
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def as_dtype(name: str, dtype: Any) -> DType:
+    """The device's type for a dtype in any of NumPy's or PyTorch's spellings."""
+    try:
+        found = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    except (TypeError, ValueError):
+        found = None
+    if dtype is None or found is None or found.itemsize > 8 or (found.kind not in "biuf" and found != BFLOAT16):
+        raise InvalidArgumentError(f"{name} is {dtype!r}; pass float32, float16, bfloat16, int32 or bool")
+    return device_dtype(found)

@@ -13,6 +13,10 @@ class ArgumentTypeError(InvalidArgumentError, TypeError):
     """An argument is of a type that Python's own functions answer with `TypeError`."""
 
 
+class InvalidIndexError(InvalidArgumentError, IndexError):
+    """An index or an axis is outside its array."""
+
+
 class UnsupportedError(VkattnError):
     """The call is valid, but this device, back end or kernel cannot run it."""
 

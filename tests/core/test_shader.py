@@ -322,10 +322,10 @@ def test_pipelines_of_dropped_shaders_do_not_pile_up(make_device, monkeypatch):
 
 def test_bundled_shaders_are_checked_by_name_too(device):
     kernel, x = specialize("copy", {}), floats(4)
-    with pytest.raises(InvalidArgumentError, match="copy has no binding tagret; it has source, target"):
-        launch(device, kernel, (1, 1, 1), {"tagret": x}, {}, loops=0, work=1)
+    with pytest.raises(InvalidArgumentError, match="copy has no binding reslut; it has result, array0"):
+        launch(device, kernel, (1, 1, 1), {"reslut": x}, {}, loops=0, work=1)
     with pytest.raises(InvalidArgumentError, match="push lacks .*, which copy declares"):
-        launch(device, kernel, (1, 1, 1), {"target": x}, {}, loops=0, work=1)
+        launch(device, kernel, (1, 1, 1), {"result": x}, {}, loops=0, work=1)
 
 
 def test_it_is_not_made_from_a_string():

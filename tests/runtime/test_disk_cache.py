@@ -110,7 +110,7 @@ def test_two_processes_share_a_cache(vulkan_only, capabilities, run_python):
 def test_pipelines_in_memory_are_bounded_and_a_graph_keeps_its_own(vulkan_only, make_device, monkeypatch):
     monkeypatch.setattr("vkattn.runtime.vulkan.pipelines.KEPT_PIPELINES", 1)
     device = make_device()
-    source = vkattn.to_device(np.full(5, 2, FLOAT32), device)
+    source = vkattn.to_device(np.full(4, 2, FLOAT32), device)
     with device.capture() as graph:
         result = dense(source, FLOAT16)
     for dtype in (FLOAT16, BFLOAT16, BFLOAT16):

@@ -77,7 +77,7 @@ def test_profile_records(device):
     fill(small, 4)
     first, second = outer.records
     assert inner.records == [second]
-    assert (first.kernel, first.grid, first.constants["FILL"]) == ("copy", (1, 1, 1), True)
+    assert (first.kernel, first.grid, first.constants["ARRAYS_USED"]) == ("copy", (1, 1, 1), 0)
     assert second.grid[0] > 1
     assert 0 < second.seconds <= outer.seconds < 10
 

@@ -1,12 +1,13 @@
 """Takes NumPy arrays, CPU PyTorch tensors and `Tensor`s in, and gives the same kind back."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
-from vkattn.core.copy import dense
+from vkattn.core import prepared
+from vkattn.core.copy import copy, dense
 from vkattn.core.host_arrays import host_array, is_torch, to_torch, write
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -17,6 +18,7 @@ from vkattn.runtime.device import Device
 from vkattn.runtime.process import default_device, list_capabilities, shared_device
 
 Array = Tensor | HostArray
+AnyArray = TypeVar("AnyArray", Tensor, HostArray)
 # What users pass and get. PyTorch's type cannot be named without importing it.
 ArrayLike = Any
 # What `device=` takes.
@@ -68,7 +70,8 @@ def _known_index(selector: selection.Selector) -> int:
 def to_device(array: ArrayLike, device: DeviceLike | None = None, *, out: Tensor | None = None) -> Tensor:
     """Copy an array to a device. float64 becomes float32, finite values staying finite, and 64-bit integers int32.
 
-    With `out`, the copy goes into that tensor after all earlier work: this is how a graph gets new inputs.
+    With `out`, the copy goes into that view after all earlier work: this is how a graph gets new inputs. From a
+    `Tensor` on the same device it is a dispatch, and so is captured.
     """
     source = as_array(array, "array")
     if out is not None:
@@ -78,17 +81,26 @@ def to_device(array: ArrayLike, device: DeviceLike | None = None, *, out: Tensor
     if isinstance(source, Tensor):
         if out is None and (device is None or common_device(device, {}) is source.device):
             return source
+        if out is not None and out.device is source.device:
+            with common_device(device, {"out": out}).operation():
+                prepared.call(out.device, copy, source, out)
+            return out
         source = source.numpy()
-    return upload(saturated(source), common_device(device, {"out": out}), "array", out)
+    device = common_device(device, {"out": out})
+    if out is None or out.is_dense:
+        return upload(saturated(source), device, "array", out)
+    with device.unobserved():  # at once, as any upload
+        copy(upload(saturated(source), device, "array"), out)
+    return out
 
 
 def upload(array: HostArray, device: Device, name: str, tensor: Tensor | None = None) -> Tensor:
-    """A dense copy of `array` on the device, in `tensor` if that is given."""
+    """A dense copy of `array` on the device, in the dense view `tensor` if that is given."""
     dtype = device_dtype(array.dtype)
-    tensor = tensor or Tensor.empty(device, array.shape, dtype)
+    tensor = Tensor.empty(device, array.shape, dtype) if tensor is None else tensor
     if dtype == INT32 and array.dtype != INT32 and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
         raise InvalidArgumentError(f"{name} holds integers that do not fit in 32 bits")
-    device.upload(tensor.buffer, 0, array, dtype)
+    device.upload(tensor.buffer, tensor.offset * dtype.itemsize, array, dtype)
     return tensor
 
 
@@ -102,17 +114,29 @@ def saturated(array: HostArray) -> HostArray:
     return np.broadcast_to(np.where(np.isinf(stored), stored, stored.clip(-FLOAT32_MAX, FLOAT32_MAX)), array.shape)
 
 
-def unexpanded(array: HostArray, *, dense_rows: bool) -> HostArray:
+def unexpanded(array: AnyArray, *, dense_rows: bool) -> AnyArray:
     """`array` with one element along each axis that it was broadcast along: the last only if not `dense_rows`."""
     last = array.ndim - 1 if dense_rows else None
     keep = [slice(0, 1) if stride == 0 and axis != last else slice(None) for axis, stride in enumerate(array.strides)]
     return array[tuple(keep)] if keep else array
 
 
+def has_dense_rows(tensor: Tensor) -> bool:
+    """Whether a kernel that takes strides for all axes but the last can work on the view where it is."""
+    return not tensor.is_reversed and (tensor.shape[-1:] <= (1,) or tensor.strides[-1] == 1)
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether the view is all of its buffer, in order, so that a kernel may also write the padding behind it."""
+    return tensor.is_dense and tensor.offset == 0 and tensor.nbytes == tensor.buffer.requested
+
+
 def resident(array: Array, device: Device, name: str, *, dense_rows: bool = True) -> Tensor:
-    """`array` on the device, its broadcast axes unexpanded."""
+    """`array` on the device, its broadcast axes unexpanded and none reversed. A view is copied only if it must be."""
     if isinstance(array, Tensor):
-        return array
+        if has_dense_rows(array) if dense_rows else not array.is_reversed:
+            return array
+        return unexpanded(array, dense_rows=dense_rows).copy().broadcast_to(array.shape)
     tensor = upload(unexpanded(array, dense_rows=dense_rows), device, name)
     return tensor if tensor.shape == array.shape else tensor.broadcast_to(array.shape)
 
@@ -140,7 +164,7 @@ def check_out(out: ArrayLike, shape: Shape, dtype: DType, inputs: Mapping[str, o
 
 def _overlap(out: Array, other: object) -> bool:
     if isinstance(out, Tensor):
-        return isinstance(other, Tensor) and other.buffer is out.buffer
+        return isinstance(other, Tensor) and out.overlaps(other)
     return isinstance(other, np.ndarray) and bool(np.shares_memory(out, other))
 
 
@@ -150,11 +174,20 @@ def refuse_host_result_in_capture(device: Device, name: str, target: object) -> 
         raise InvalidArgumentError(f"{name} is a host array, but capture() records calls on Tensors; use to_device")
 
 
+def result_tensor(
+    out: ArrayLike, device: Device, shape: Shape, dtype: DType, suits: Callable[[Tensor], bool] = has_dense_rows
+) -> Tensor:
+    """Where a kernel is to write: `out` if it `suits`, or else a new tensor, which `deliver` copies to it."""
+    return out.discarded() if isinstance(out, Tensor) and suits(out) else Tensor.empty(device, shape, dtype)
+
+
 def deliver(result: Tensor, like: ArrayLike, dtype: DType | None = None, out: ArrayLike = None) -> ArrayLike:
-    """`result` as the kind of array that `like` is, in `dtype` if on the host; or copied into a host `out`."""
+    """`result` as the kind of array that `like` is, in `dtype` if on the host; or else `out`, with its values."""
     if out is not None:
         if not isinstance(out, Tensor):
             write(out, result.numpy())
+        elif result is not out:
+            copy(result, out)
         return out
     if isinstance(like, Tensor):
         return result

@@ -61,7 +61,7 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
 
 
 def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Hashable:
-    """None if an argument is anything but a scalar, a tuple of them, `device` or a tensor on it. Fills `buffers`."""
+    """None unless each argument is a scalar, a dtype, a tuple of them, `device` or its tensor. Fills `buffers`."""
     parts: list[object] = []
     for value in arguments:
         if value is None:
@@ -74,6 +74,8 @@ def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) 
             parts.append((value.shape, value.strides, value.offset, value.dtype, buffer.requested, index))
         elif kind in _SCALARS:
             parts.append((kind, value))  # 1, 1.0 and True are equal, but not equally welcome
+        elif isinstance(value, np.dtype):
+            parts.append((np.dtype, value))
         elif value is device:
             parts.append(Device)
         elif kind is tuple and (inner := _signature(device, value, buffers)) is not None:
@@ -104,7 +106,7 @@ class _Prepared:
         self._allocations = [buffer.requested for buffer in buffers[len(given) :]]
         self._returns_tuple = isinstance(result, tuple)
         self._results: list[int | _NewTensor] = []  # an int is the position of an argument
-        for tensor in result if self._returns_tuple else filter(None, [result]):
+        for tensor in result if self._returns_tuple else [] if result is None else [result]:
             position = next((index for index, argument in enumerate(arguments) if argument is tensor), None)
             layout = (tensor.dtype, tensor.shape, tensor.strides, tensor.offset)
             self._results.append(_NewTensor(buffers.index(tensor.buffer), layout) if position is None else position)

@@ -42,7 +42,7 @@ def split(
     `axis_over_limit` names an axis. A cut falls on a multiple of the axis's unit, if the part is longer than that.
     A part that cannot be cut is given as it is, for `launch` to refuse.
     """
-    large = [(tensor, axes) for tensor, axes in bound if tensor and tensor.buffer.nbytes > _reach(tensor)]
+    large = [(tensor, axes) for tensor, axes in bound if tensor is not None and tensor.buffer.nbytes > _reach(tensor)]
     pending = [Part((0,) * len(shape), shape, shape)]
     while pending:
         part = pending.pop()
@@ -62,7 +62,9 @@ def _axis_too_wide(part: Part, bound: Sequence[tuple[Tensor, Axes]]) -> int | No
     """Of the widest view that cannot be bound and that a cut would shorten, the axis that adds most to its span."""
     views = [(part.of(tensor, axes), axes) for tensor, axes in bound]
     for view, axes in sorted(views, key=lambda pair: -pair[0].span_bytes):
-        extents = {axis: (view.shape[own] - 1) * view.strides[own] for own, axis in enumerate(axes) if axis is not None}
+        extents = {
+            axis: (view.shape[own] - 1) * abs(view.strides[own]) for own, axis in enumerate(axes) if axis is not None
+        }
         if view.span_bytes > _reach(view) and any(extents.values()):
             return max(extents, key=extents.__getitem__)
     return None

@@ -14,8 +14,9 @@ def image_copy_variant(is_float: bool, bits: int, channels: int, axes: int) -> V
 
 
 VARIANTS: tuple[Variant, ...] = (
-    Variant("copy", "core/copy.comp"),
     *itertools.starmap(image_copy_variant, itertools.product((True, False), (32, 16), (1, 4), (2, 3))),
+    Variant("elementwise", "core/elementwise.comp"),
+    Variant("copy", "core/elementwise.comp", {"ARRAYS": 1}),
     Variant("matrix_order.fp16", "core/matrix_order.comp", target="vulkan1.3"),
     Variant("matrix_order.bf16", "core/matrix_order.comp", {"BF16": 1}, target="vulkan1.3"),
 )

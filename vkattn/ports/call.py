@@ -87,27 +87,27 @@ class PortCall:
         """The argument as a dense tensor."""
         array = self.array(name)
         if not isinstance(array, Tensor):
-            return arrays.upload(array, self.device, name)
+            return arrays.upload(arrays.saturated(array) if name == "mask" else array, self.device, name)
         return array if is_bindable(array) else dense(array)
 
     def updated(self, name: str) -> Tensor:
-        """The argument as a dense tensor that the kernel changes in place. `result` writes a host array back."""
+        """The argument as a dense tensor that the kernel changes in place. `result` writes a copy back."""
         array, given = self.array(name), self._given[name]
         others = {other: value for other, value in self._arrays.items() if other != name}
         self._check_target(name, given, array.shape, array.dtype, others)
-        tensor = array if isinstance(array, Tensor) else self.tensor(name)
+        tensor = array.copy() if isinstance(array, Tensor) and not arrays.is_whole(array) else self.tensor(name)
         self._pending.append((tensor, given))
         return tensor
 
     def output(self, shape: Shape, dtype: DType, out: ArrayLike = None) -> Tensor:
-        """A dense tensor for the kernel to fill: `out` itself if that is a `Tensor`."""
+        """A dense tensor for the kernel to fill: `out` itself if that is a whole `Tensor`."""
         if out is None:
             return Tensor.empty(self.device, shape, dtype)
         given = arrays.as_array(out, "out").dtype
         wanted = given if device_dtype(given) == dtype else dtype
         target = self._check_target("out", out, shape, wanted, self._arrays | self._outputs)
         self._outputs[f"out[{len(self._outputs)}]"] = target
-        tensor = target.discarded() if isinstance(target, Tensor) else Tensor.empty(self.device, shape, dtype)
+        tensor = arrays.result_tensor(target, self.device, shape, dtype, arrays.is_whole)
         self._pending.append((tensor, out))
         return tensor
 
@@ -129,6 +129,4 @@ class PortCall:
             target = arrays.check_out(given, shape, dtype, others)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(name + str(error).removeprefix("out")) from None
-        if isinstance(target, Tensor) and not target.is_dense:
-            raise InvalidArgumentError(f"{name} has strides {target.strides}; pass a dense Tensor")
         return target

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DeviceType = Literal["discrete", "integrated", "virtual", "software", "other"]
+NVIDIA = 0x10DE  # its vendor_id
 
 # Each is set from feature bits, never from an extension's name, and only if the back end has enabled it.
 FEATURES = frozenset(
@@ -86,3 +87,8 @@ class Capabilities:
     matrix_shapes: tuple[MatrixShape, ...]
     compute_units: int  # from the vendor's extension, or else a guess from the type
     limits: Limits
+
+    @property
+    def has_native_halves(self) -> bool:
+        """Whether the driver's own fp16 conversions are known to round to nearest and to keep subnormals."""
+        return self.vendor_id == NVIDIA

@@ -212,11 +212,18 @@ class Device:
 
     def overhear(self, action: Callable[[], T], listener: Callable[[Dispatch], None]) -> T:
         """`action()`, with `listener` shown each of its dispatches, but for the unobserved ones."""
+        outer = self._observers.listener
+
+        def both(dispatch: Dispatch) -> None:
+            listener(dispatch)
+            if outer is not None:
+                outer(dispatch)
+
         try:
-            self._observers.listener = listener
+            self._observers.listener = both
             return action()
         finally:
-            self._observers.listener = None
+            self._observers.listener = outer
 
     @property
     def is_usable(self) -> bool:

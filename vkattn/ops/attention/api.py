@@ -13,6 +13,7 @@ from vkattn.core.arrays import (
     deliver,
     refuse_host_result_in_capture,
     resident,
+    result_tensor,
 )
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -161,7 +162,7 @@ def run_checked(
         check_size(name, array, device)
 
     with device.operation():
-        result = out.discarded() if isinstance(out, Tensor) else Tensor.empty(device, shape, device_dtype(q.dtype))
+        result = result_tensor(out, device, shape, device_dtype(q.dtype))
         lse = Tensor.empty(device, (batch, heads, queries), FLOAT32) if return_lse else None
         if 0 not in shape:
             q_on, k_on, v_on = (resident(array, device, name) for name, array in (("q", q), ("k", k), ("v", v)))

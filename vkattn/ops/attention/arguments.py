@@ -57,7 +57,7 @@ class Options:
         def table(array: Array | None, name: str, dtype: Any) -> Tensor | None:
             if isinstance(array, np.ndarray):
                 return upload(saturated(array).astype(dtype), device, name)
-            return array and dense(array, dtype)
+            return None if array is None else dense(array, dtype)
 
         return AttentionCall(
             device,

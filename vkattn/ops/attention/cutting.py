@@ -14,10 +14,10 @@ def cut(
     call: AttentionCall, keys: int, pages: int, query_unit: int, axis_over_limit: Callable[[AttentionCall], int | None]
 ) -> Iterator[AttentionCall]:
     """The call in parts that can be bound, `keys` keys or `pages` pages at a time, and are over no other limit."""
-    kv_axes = (None if call.block_table else ITEMS, HEADS)
-    kv_piece = (0, 0, pages) if call.block_table else (2, 0, keys)
+    kv_axes = (ITEMS if call.block_table is None else None, HEADS)
+    kv_piece = (2, 0, keys) if call.block_table is None else (0, 0, pages)
     bound: list[tuple[Tensor | None, Axes]] = [(tensor, _ROWS) for tensor in (call.q, call.out, call.lse)]
-    bound += [(term.narrow(3, 0, keys), _ROWS) for term in (call.mask, call.bias) if term]
+    bound += [(term.narrow(3, 0, keys), _ROWS) for term in (call.mask, call.bias) if term is not None]
     bound += [(call.key_reference, (ITEMS, HEADS))]
     bound += [(tensor.narrow(*kv_piece), kv_axes) for tensor in (call.k, call.v)]
 

@@ -18,7 +18,7 @@ def run_fused(call: AttentionCall, tiling: AttentionTiling) -> None:
     if isinstance(call.q_offset, int):
         call.position = call.q_offset
     elif call.q_offset is None:
-        call.position = -queries if call.kv_lens else call.keys - queries
+        call.position = call.keys - queries if call.kv_lens is None else -queries
     pieces = _pieces(call, tiling)
     for part in cut(
         call, pieces[0].keys, pieces[0].pages, tiling.rows, lambda part: _axis_over_limit(part, tiling, pieces)
@@ -105,7 +105,7 @@ def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiec
             call,
             tiling,
             piece,
-            partials and partials.narrow(3, first * record, piece.splits * record),
+            None if partials is None else partials.narrow(3, first * record, piece.splits * record),
             loops=loops_of(tiling, reach, piece.splits),
             work=work_per_key * reach,
         )

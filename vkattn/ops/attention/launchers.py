@@ -70,10 +70,10 @@ def launch_fused(
         "POSITIONS": 2 if isinstance(call.q_offset, Tensor) else 1 if from_lengths else 0,
         "HAS_LEFT_BOUND": left is not None,
         "HAS_SOFTCAP": call.softcap is not None,
-        "MASK_FORMAT": FORMATS[mask.dtype] if mask else NO_FORMAT,
+        "MASK_FORMAT": NO_FORMAT if mask is None else FORMATS[mask.dtype],
         "MASK_IS_PER_KEY": mask is not None and mask.strides[1] == 0 and mask.strides[2] == 0,
-        "BIAS_FORMAT": FORMATS[bias.dtype] if bias else NO_FORMAT,
-        "PAGE_SIZE": k.shape[2] if call.block_table else 0,
+        "BIAS_FORMAT": NO_FORMAT if bias is None else FORMATS[bias.dtype],
+        "PAGE_SIZE": 0 if call.block_table is None else k.shape[2],
         "PART_OF_POOL": call.block_table is not None and piece.pages < call.k.shape[0],
     }
     if tiling.stores_chunks:

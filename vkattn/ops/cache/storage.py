@@ -88,7 +88,7 @@ class CacheStorage:
         saved = [{item: _copy_of(part(rows, item, item)) for item in overwritten} for rows in arrays]
         for rows, kept in zip(arrays, saved, strict=True):
             for target, source in moves:
-                copy(kept.get(source) or part(rows, source, source), part(rows, target, source))
+                copy(kept[source] if source in kept else part(rows, source, source), part(rows, target, source))
 
 
 def _allocate(device: Device, items: int, kv_heads: int, slots: int, row: int, dtype: DType) -> Tensor:

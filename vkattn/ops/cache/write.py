@@ -27,7 +27,7 @@ def append(
 
     An item without room is left alone, and sets the flag that follows the B lengths.
     """
-    device, counts = k.device, counts and dense(counts)
+    device, counts = k.device, None if counts is None else dense(counts)
     limits = device.capabilities.limits
     items, _, tokens, head_dim = k.shape
     threads = min(256, limits.workgroup_invocations, limits.workgroup_size[0])

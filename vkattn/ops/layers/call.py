@@ -7,11 +7,10 @@ import numpy as np
 
 from vkattn.core import prepared
 from vkattn.core.arguments import integer_array, result_device
-from vkattn.core.arrays import Array, ArrayLike, DeviceLike, deliver, resident, unexpanded
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, deliver, resident, result_tensor, unexpanded
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import INT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError
-from vkattn.ops.layers.rows import copy_rows, has_adjacent_columns, with_adjacent_columns
 from vkattn.runtime.device import Device
 
 
@@ -41,18 +40,10 @@ def produce(
     """
     device = result_device(device, inputs, out, shape, dtype, like=next(iter(inputs)))
     with device.operation():
-        in_place = isinstance(out, Tensor) and has_adjacent_columns(out)
-        result = out.discarded() if in_place else Tensor.empty(device, shape, device_dtype(dtype))
+        result = result_tensor(out, device, shape, device_dtype(dtype))
         if result.size:
             write(result)
-            if isinstance(out, Tensor) and not in_place:
-                copy_rows(result, out.discarded())
-    return deliver(result, like, dtype, out)
-
-
-def rows_on(array: Array, device: Device, name: str) -> Tensor:
-    """A float array on the device, with adjacent columns."""
-    return with_adjacent_columns(resident(array, device, name))
+        return deliver(result, like, dtype, out)
 
 
 def bounded_integers(name: str, value: ArrayLike, low: int, high: int) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from vkattn.compiler.module import Scalar
 from vkattn.core.arguments import float_array
-from vkattn.core.arrays import Array, ArrayLike, DeviceLike, resident
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, has_dense_rows, resident
 from vkattn.core.launch import specialize
 from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Shape, Tensor
@@ -14,7 +14,7 @@ from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
 from vkattn.ops.layers.call import bounded_integers, integer_rows, produce, remembered
-from vkattn.ops.layers.rows import has_adjacent_columns, launch_rows, width_for
+from vkattn.ops.layers.rows import launch_rows, width_for
 from vkattn.ops.linear.formats import GROUP
 from vkattn.ops.linear.weight import QuantizedWeight
 
@@ -46,7 +46,7 @@ def _from_array(ids: ArrayLike, weight: ArrayLike, out: ArrayLike, device: Devic
         raise InvalidArgumentError(f"weight has shape {array.shape}; pass [rows, columns], or a QuantizedWeight")
 
     def write(id_rows: Tensor, result: Tensor) -> None:
-        table = resident(array, result.device, "weight")
+        table = resident(array, result.device, "weight", dense_rows=False)
         most_columns = min(plan.bindable_columns(result.device.capabilities.limits), _MOST_COLUMNS)
 
         def too_many_columns(part: Part) -> int | None:
@@ -55,7 +55,7 @@ def _from_array(ids: ArrayLike, weight: ArrayLike, out: ArrayLike, device: Devic
         for part in split(table.shape, [(table, (0, 1))], too_many_columns, units=(1, 8)):
             (first_row, first_column), (rows, columns) = part.origin, part.shape
             source, target = part.of(table), result.narrow(result.ndim - 1, first_column, columns)
-            width = width_for(table.dtype.itemsize, (source, target)) if has_adjacent_columns(source) else 1
+            width = width_for(table.dtype.itemsize, (source, target)) if has_dense_rows(source) else 1
             push = {"first_row": first_row, "rows": rows, "last_id": table.shape[0] - 1}
             push |= {"row_stride": source.strides[0] * (rows > 1), "column_stride": source.strides[1] * (columns > 1)}
             constants = {"WIDTH": width, "FORMAT": FORMATS[table.dtype]}

@@ -9,8 +9,9 @@ from vkattn.core.arrays import (
     DeviceLike,
     deliver,
     dense_on,
+    is_whole,
+    result_tensor,
 )
-from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import device_dtype
@@ -88,12 +89,12 @@ def multihead_attention(
         check_size(name, array, device)
 
     with device.operation():
-        result = out.discarded() if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
+        result = result_tensor(out, device, shape, dtype, is_whole)
         if result.size:
             tensors: dict[str, Tensor] = {}
             for name, array in arrays.items():  # self-attention uploads its one input once
                 same = next((tensors[other] for other in tensors if given[other] is given[name]), None)
-                tensors[name] = same or dense_on(array, device, name)
+                tensors[name] = dense_on(array, device, name) if same is None else same
             q, k, v, context = (
                 Tensor.empty(device, (batch, tokens, heads, head_dim), dtype)
                 for tokens in (q_len, kv_len, kv_len, q_len)
@@ -107,8 +108,6 @@ def multihead_attention(
             else:
                 routing.run(call, kernel)
             _project(tensors, "out", context, result)
-        if isinstance(out, Tensor) and result is not out:
-            copy(result, out)
         return deliver(result, query, host_dtype, out)
 
 

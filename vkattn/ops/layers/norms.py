@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vkattn.core.arguments import float_array, number
-from vkattn.core.arrays import Array, ArrayLike, DeviceLike
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, resident
 from vkattn.core.launch import specialize
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -11,7 +11,7 @@ from vkattn.dtypes import FLOAT32, FORMATS, NO_FORMAT
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
-from vkattn.ops.layers.call import produce, remembered, rows_on
+from vkattn.ops.layers.call import produce, remembered
 from vkattn.ops.layers.rows import launch_rows, width_for
 
 _WHOLE, _MEASURE, _APPLY = range(3)  # the shader's PASS
@@ -69,7 +69,7 @@ def _norm(
 
     def write(result: Tensor) -> None:
         arrays = {
-            name: rows_on(array, result.device, name).broadcast_to(result.shape)
+            name: resident(array, result.device, name).broadcast_to(result.shape)
             for name, array in inputs.items()
             if array is not None
         }
@@ -116,7 +116,7 @@ def _launch(shader_pass: int, tile: plan.NormTile, arrays: dict[str, Tensor], ce
         "WIDTH": tile.width,
         "PASS": shader_pass,
         "CENTER": center,
-        "NATIVE_HALVES": plan.has_native_halves(capabilities),
+        "NATIVE_HALVES": capabilities.has_native_halves,
         # 0 is pushed instead, and saves compiles.
         "row_vectors": row_vectors if shader_pass == _WHOLE and capabilities.type != "software" else 0,
         **{f"{name.upper()}_FORMAT": format for name, format in formats.items()},

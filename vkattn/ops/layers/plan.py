@@ -6,7 +6,6 @@ from typing import NamedTuple
 from vkattn.integers import ceil_div, next_power_of_two, previous_power_of_two
 from vkattn.runtime.capabilities import Capabilities, Limits
 
-_NVIDIA = 0x10DE
 _VECTOR_BYTES = 16
 _THREADS = 128  # of a workgroup, unless one row needs more
 _MOST_ROW_THREADS = 512
@@ -66,11 +65,6 @@ def vector_width(itemsize: int, multiples: Iterable[int]) -> int:
     for multiple in multiples:
         bits |= multiple
     return bits & -bits
-
-
-def has_native_halves(capabilities: Capabilities) -> bool:
-    """Whether the driver's own fp16 conversions are known to round to nearest and to keep subnormals."""
-    return capabilities.vendor_id == _NVIDIA
 
 
 def _most_threads(limits: Limits) -> int:

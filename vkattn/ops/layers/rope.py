@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from vkattn.core.arguments import flag, float_array, number, one_of
-from vkattn.core.arrays import Array, ArrayLike, DeviceLike, upload
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike, resident, upload
 from vkattn.core.launch import specialize
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -13,8 +13,8 @@ from vkattn.dtypes import FLOAT32_MAX, FLOAT64, FORMATS, NO_FORMAT, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
-from vkattn.ops.layers.call import bounded_integers, integer_rows, produce, remembered, rows_on
-from vkattn.ops.layers.rows import launch_rows, width_for, with_adjacent_columns
+from vkattn.ops.layers.call import bounded_integers, integer_rows, produce, remembered
+from vkattn.ops.layers.rows import launch_rows, width_for
 
 _INVERSE_TWO_PI = 0x28BE60DB_9391054A_7F09D5F4_7D4D3770_36D8A566_4F10E410_7F9458EA_F7AEF158  # times 2^256
 
@@ -68,7 +68,7 @@ def _rope(
         item, token, _ = on_device.strides
         strides = (item, 0, token, 1) if layout == "bhsd" else (item, token, 0, 1)
         of_rows = on_device.view((*result.shape[:3], 1), strides)
-        _launch(rows_on(source, result.device, "x"), of_rows, speeds, interleaved, result)
+        _launch(resident(source, result.device, "x"), of_rows, speeds, interleaved, result)
 
     inputs = {"x": source, "positions": places, "frequencies": speeds}
     return produce(write, x, inputs, source.shape, source.dtype, out, device)
@@ -106,7 +106,7 @@ def _rates(frequencies: tuple[float, ...]) -> HostArray:
 def _launch(x: Tensor, positions: Tensor, frequencies: Array, interleaved: bool, result: Tensor) -> None:
     device, pairs = x.device, frequencies.size
     if isinstance(frequencies, Tensor):
-        table, table_format = with_adjacent_columns(frequencies), FORMATS[frequencies.dtype]
+        table, table_format = resident(frequencies, device, "frequencies"), FORMATS[frequencies.dtype]
     else:
         table = upload(_rates(tuple(frequencies.astype(FLOAT64).tolist())), device, "frequencies")
         table_format = NO_FORMAT
@@ -116,7 +116,7 @@ def _launch(x: Tensor, positions: Tensor, frequencies: Array, interleaved: bool,
     constants = {
         "THREADS": threads,
         "WIDTH": width,
-        "NATIVE_HALVES": plan.has_native_halves(device.capabilities),
+        "NATIVE_HALVES": device.capabilities.has_native_halves,
         "X_FORMAT": FORMATS[x.dtype],
         "FREQUENCY_FORMAT": table_format,
         "INTERLEAVED": interleaved,

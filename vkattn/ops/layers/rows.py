@@ -4,10 +4,12 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from vkattn.compiler.module import Scalar
-from vkattn.core.copy import copy
 from vkattn.core.launch import launch
 from vkattn.core.splitting import Part, split
+from vkattn.core.strided import fewest_axes
 from vkattn.core.tensor import Tensor
 from vkattn.integers import ceil_div
 from vkattn.ops.layers.plan import most_invocations, vector_width
@@ -59,24 +61,15 @@ def launch_rows(
 
 def _boxes(arrays: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Views that cover the same rows of each array, with three axes before the last. Usually one set is enough."""
-    shape = arrays[0].shape[:-1]
-    axes: list[tuple[int, list[int]]] = []  # each one's size, and its stride in each array
-    for axis in sorted(range(len(shape)), key=lambda axis: -arrays[0].strides[axis]):
-        size, strides = shape[axis], [array.strides[axis] for array in arrays]
-        if axes and axes[-1][1] == [size * stride for stride in strides]:
-            axes[-1] = (axes[-1][0] * size, strides)
-        elif size > 1:
-            axes.append((size, strides))
-    looped = [axes.pop(axes.index(min(axes))) for _ in range(len(axes) - len(_AXES))]
-    axes += [(1, [0] * len(arrays))] * (len(_AXES) - len(axes))
-    for steps in itertools.product(*(range(size) for size, _ in looped)):
+    starts = fewest_axes([array.view(array.shape[:-1], array.strides[:-1]) for array in arrays])
+    by_size = sorted(range(starts[0].ndim), key=starts[0].shape.__getitem__)
+    looped, kept = by_size[: -len(_AXES)], sorted(by_size[-len(_AXES) :])
+    spare = (None,) * (len(_AXES) - len(kept))
+    for steps in np.ndindex(*(starts[0].shape[axis] for axis in looped)):
+        boxes = (start.permute(*looped, *kept)[(*steps, ..., *spare)] for start in starts)
         yield [
-            array.view(
-                (*(size for size, _ in axes), array.shape[-1]),
-                (*(strides[index] for _, strides in axes), array.strides[-1]),
-                sum(step * strides[index] for step, (_, strides) in zip(steps, looped, strict=True)),
-            )
-            for index, array in enumerate(arrays)
+            box.view((*box.shape, array.shape[-1]), (*box.strides, array.strides[-1]))
+            for box, array in zip(boxes, arrays, strict=True)
         ]
 
 
@@ -88,21 +81,3 @@ def width_for(itemsize: int, arrays: Iterable[Tensor | None], *lengths: int) -> 
             strides = (stride for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1)
             multiples += (array.offset, array.shape[-1], *strides)
     return vector_width(itemsize, multiples)
-
-
-def has_adjacent_columns(tensor: Tensor) -> bool:
-    return tensor.strides[-1] == 1 or tensor.shape[-1] <= 1
-
-
-def with_adjacent_columns(tensor: Tensor) -> Tensor:
-    """`tensor`, or a dense copy if the elements of its rows lie apart."""
-    if has_adjacent_columns(tensor):
-        return tensor
-    result = Tensor.empty(tensor.device, tensor.shape, tensor.dtype)
-    copy_rows(tensor, result)
-    return result
-
-
-def copy_rows(source: Tensor, target: Tensor) -> None:
-    for into, out_of in _boxes([target, source]):
-        copy(out_of, into)

@@ -8,9 +8,8 @@ from vkattn.core.arrays import (
     ArrayLike,
     deliver,
     dense_on,
+    result_tensor,
 )
-from vkattn.core.copy import copy
-from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
@@ -37,13 +36,11 @@ def linear(
     device = result_device(None, inputs, out, shape, source.dtype, like="x")
     tokens = math.prod(shape[:-1])
     with device.operation():
-        result = out.discarded() if isinstance(out, Tensor) and out.is_dense else Tensor.empty(device, shape, dtype)
+        result = result_tensor(out, device, shape, dtype, lambda view: view.is_dense)
         if tokens:
             matrix = dense_on(source, device, "x").reshape(tokens, w.shape[1])
             vector = None if addend is None else dense_on(addend, device, "bias")
             routing.run(matrix, w, vector, result.reshape(tokens, w.shape[0]), kernel)
-        if isinstance(out, Tensor) and out is not result:
-            copy(result, out)
     return deliver(result, x, source.dtype, out)
 
 

@@ -5,12 +5,11 @@ import os
 from typing import Literal
 
 from vkattn.errors import NoDeviceError
-from vkattn.runtime.capabilities import Capabilities, DeviceType, Limits, MatrixShape
+from vkattn.runtime.capabilities import NVIDIA, Capabilities, DeviceType, Limits, MatrixShape
 from vkattn.runtime.vulkan.api import INSTALL_ADVICE, CData, enumerate_all, ffi, text, vk
 from vkattn.runtime.vulkan.features import NEEDED_BITS, STRUCTS, FeatureChain
 from vkattn.runtime.vulkan.instance import API_VERSION, instance
 
-_NVIDIA = 0x10DE
 _TYPES: dict[int, DeviceType] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -167,7 +166,7 @@ class PhysicalDevice:
         memory_bytes = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
         largest_buffer = self._query("Maintenance4Properties", "VK_KHR_maintenance4", (1, 3)).maxBufferSize
         largest_allocation = self._query("Maintenance3Properties").maxMemoryAllocationSize
-        if self.properties.vendorID == _NVIDIA:  # it reports 4 GiB and grants more; a refusal is an ordinary error
+        if self.properties.vendorID == NVIDIA:  # it reports 4 GiB and grants more; a refusal is an ordinary error
             largest_allocation = memory_bytes
         return Limits(
             workgroup_count=tuple(limits.maxComputeWorkGroupCount),

@@ -14,7 +14,6 @@ from vkattn.ops.linear.plan.fragments import FragmentConstants
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 SUM_THREADS = 64  # of a workgroup of linear_sum.comp
-_NVIDIA = 0x10DE
 
 # "family", "threads", "splits" and the family's own sizes. Plain integers, since tuned choices are stored as JSON.
 Choice = Mapping[str, int]
@@ -108,7 +107,7 @@ def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Li
         "THREADS": choice["threads"],
         "FORMAT": BLOCK_FORMATS[problem.format].id,
         "groups": 0 if hardware.is_software else problem.groups,  # 0 is pushed instead, and saves compiles
-        "NATIVE_HALVES": hardware.capabilities.vendor_id == _NVIDIA and family not in PORTABLE_FAMILIES,
+        "NATIVE_HALVES": hardware.capabilities.has_native_halves and family not in PORTABLE_FAMILIES,
     }
     if family == Family.TILED:
         return _tiled(choice, constants)

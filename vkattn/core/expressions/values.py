@@ -1,0 +1,147 @@
+"""The stand-ins that a function is traced with, and their types.
+
+Types combine as in NumPy 2, but 64 bits become 32. Every float is fp32 within a program: a `Value`'s dtype says only
+what it would be stored as.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from vkattn.core.expressions.program import Input, Node, Op, Step
+from vkattn.dtypes import BFLOAT16, BOOL, DEVICE_FLOATS, FLOAT16, FLOAT32, FLOAT32_MAX, INT32, DType, as_dtype
+from vkattn.errors import InvalidArgumentError, UnsupportedError
+
+VALUE_DTYPES = (*DEVICE_FLOATS, INT32, BOOL)
+_LARGE_INTEGER: DType = np.dtype(np.int64)  # a number past int32. Its word is a float, and it can become nothing else
+_ROUNDINGS = {FLOAT16: Op.ROUND_TO_FP16, BFLOAT16: Op.ROUND_TO_BF16}
+
+
+class Value(NDArrayOperatorsMixin):
+    """One element of an array, inside a traced function. It takes operators, NumPy's functions and `astype`."""
+
+    def __init__(self, node: Node, dtype: DType, *, weak: bool = False) -> None:
+        self.node = node
+        self.dtype = dtype
+        self.weak = weak  # a Python number, which takes the dtype of what it meets
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in DEVICE_FLOATS
+
+    def astype(self, dtype: Any) -> Value:
+        """Rounds to a 16-bit float, and truncates and saturates to an integer."""
+        dtype = value_dtype("dtype", dtype)
+        node = convert(self, dtype).node
+        return Value(Step(_ROUNDINGS[dtype], (node,)) if dtype in _ROUNDINGS else node, dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        from vkattn.core.expressions import functions
+
+        out = options.pop("out", None)  # `x += y` makes a new value, and so leaves the caller's array alone
+        if out is not None and (len(out) != 1 or out[0] is not inputs[0]):
+            options["out"] = out
+        return functions.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        from vkattn.core.expressions import functions
+
+        return functions.call_function(function, args, kwargs)
+
+    def __bool__(self) -> NoReturn:
+        raise InvalidArgumentError(
+            "the function branches on a value, with if, and, or, not, min, max or a chained comparison; "
+            "use np.where, &, |, ~, np.minimum and np.maximum"
+        )
+
+    def _refuse_to_be_a_number(self, *_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(
+            "the function asks for a value as a number or an array, as float(), int(), indexing and the math module "
+            "do; use operators, NumPy's element-wise functions and astype"
+        )
+
+    __float__ = __int__ = __index__ = __array__ = __len__ = __getitem__ = __round__ = _refuse_to_be_a_number
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _UnknownAttributeError(f"the function uses .{name}, but a traced value has only .astype and .dtype")
+
+
+class _UnknownAttributeError(UnsupportedError, AttributeError):
+    pass
+
+
+def value_dtype(name: str, dtype: Any) -> DType:
+    found = as_dtype(name, dtype)
+    if found not in VALUE_DTYPES:
+        raise UnsupportedError(f"{name} is {found}, but functions have only floats, int32 and bool; use astype first")
+    return found
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (
+        isinstance(value, np.generic) and (value.dtype.kind in "biuf" or value.dtype == BFLOAT16)
+    )
+
+
+def number_word(number: Any) -> tuple[int, DType, bool]:
+    """A number's bits in a program, its dtype, and whether it is weak."""
+    weak = not isinstance(number, np.generic)
+    if isinstance(number, bool | np.bool_):
+        return int(number), BOOL, weak
+    if isinstance(number, int | np.integer):
+        if -(2**31) <= number < 2**31:
+            return int(number) & 0xFFFFFFFF, INT32, weak
+        if abs(int(number)) > FLOAT32_MAX:
+            raise InvalidArgumentError("an integer is too large even for a float")
+        return number_word(float(number))[0], _LARGE_INTEGER, weak
+    with np.errstate(over="ignore"):
+        bits = int(np.float32(number).view(np.uint32))
+    return bits, number.dtype if not weak and number.dtype in DEVICE_FLOATS else FLOAT32, weak
+
+
+def as_value(operand: Any) -> Value:
+    """A number becomes a literal. Anything else is an input, for the launcher to find and check."""
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, np.ndarray) and type(operand) is np.ndarray and operand.ndim == 0:
+        operand = operand[()]
+    if is_number(operand):
+        bits, dtype, weak = number_word(operand)
+        return Value(bits, dtype, weak=weak)
+    if not hasattr(operand, "dtype"):
+        raise InvalidArgumentError(f"the function uses {type(operand).__name__} as a value; use numbers and arrays")
+    return Value(Input(operand), value_dtype("an array that the function uses", operand.dtype))
+
+
+def common_dtype(*values: Value) -> DType:
+    strong, weak = (
+        {INT32 if each.dtype == _LARGE_INTEGER else each.dtype for each in values if each.weak == wanted} - {BOOL}
+        for wanted in (False, True)
+    )
+    dtypes = strong if strong and (strong != {INT32} or weak <= {INT32}) else strong | weak
+    return BOOL if not dtypes else next(iter(dtypes)) if len(dtypes) == 1 else FLOAT32
+
+
+def convert(value: Value, dtype: DType) -> Value:
+    """`value` as a word of `dtype`'s kind, with no rounding to 16 bits."""
+    node = value.node
+    if value.dtype == _LARGE_INTEGER:
+        if dtype not in DEVICE_FLOATS:
+            raise InvalidArgumentError("an integer does not fit in 32 bits; write it as a float")
+    elif dtype == BOOL and value.dtype != BOOL:
+        node = Step(Op.XOR, (Step(Op.EQUAL if value.is_float else Op.INT_EQUAL, (node, 0)), 1))
+    elif dtype in DEVICE_FLOATS and not value.is_float:
+        node = (
+            number_word(float(np.uint32(node).view(INT32)))[0] if isinstance(node, int) else Step(Op.TO_FLOAT, (node,))
+        )
+    elif dtype not in DEVICE_FLOATS and value.is_float:
+        node = Step(Op.TO_INT, (node,))
+    return Value(node, dtype, weak=value.weak)
