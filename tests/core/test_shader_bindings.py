@@ -28,6 +28,9 @@ VIEWS = {
     "strided": ((4, 5), (30, 2), 1),
     "transposed": ((6, 4), (1, 6), 0),
     "scalar": ((), (), 9),
+    "five axes": ((2, 3, 2, 2, 2), (1, 3, 100, 11, 40), 2),
+    "reversed": ((3, 7), (-7, -1), 84),
+    "rows reversed": ((2, 8), (-8, 1), 64),
 }
 
 
@@ -101,7 +104,7 @@ def test_views_of_one_tensor():
         after(even, ((6,), (1,), 0))
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [np.float16, np.bool_, np.float32])
 @pytest.mark.parametrize("layout", [((5,), (1,), 0), ((5,), (1,), 64), ((2, 3), (7, 2), 1)])
 def test_whole_words_and_vectors_harm_no_neighbour(dtype, layout):
     shader = glsl("""layout(local_size_x = 8) in; layout(binding = 0) buffer V { uvec4 v[]; };

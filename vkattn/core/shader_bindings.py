@@ -110,7 +110,7 @@ class Bindings:
                 f"the binding {slot.name} is {tensor.dtype}, but the shader declares {' and '.join(elements)}; "
                 "convert it, or declare uint to get its bits"
             )
-        own_bytes = tensor.size * tensor.dtype.itemsize
+        own_bytes = tensor.nbytes
         nbytes = self.nbytes[slot.name] = round_up(own_bytes, slot.granule)
         if nbytes < least_bytes:
             raise InvalidArgumentError(
@@ -148,7 +148,9 @@ class Bindings:
         dense = tensor
         if not in_place:
             twins = (
-                each.dense for each in self._placed if each.dense is not each.tensor and _same(each.tensor, tensor)
+                each.dense
+                for each in self._placed
+                if each.dense is not each.tensor and each.tensor.is_same_view(tensor)
             )
             twin = next(twins, None)
             dense = Tensor.empty(tensor.device, tensor.shape, tensor.dtype) if twin is None else twin
@@ -163,7 +165,7 @@ class Bindings:
                 raise InvalidArgumentError(f"the shader writes {slot.name}, which is broadcast; pass a copy of it")
         for one, other in itertools.combinations(self._written, 2):
             shared = one.dense is other.dense and one.image is other.image
-            if (one.is_copied or other.is_copied) and not shared and _overlap(one.tensor, other.tensor):
+            if (one.is_copied or other.is_copied) and not shared and one.tensor.overlaps(other.tensor):
                 raise InvalidArgumentError(
                     f"the shader writes {one.slot.name} and {other.slot.name}, which overlap and cannot both be bound "
                     "where they are; pass tensors of their own"
@@ -173,23 +175,6 @@ class Bindings:
 def _can_be_bound(tensor: Tensor) -> bool:
     alignment = max(tensor.device.capabilities.limits.buffer_alignment, 16)
     return tensor.offset * tensor.dtype.itemsize % alignment == 0 and tensor.is_dense
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    layouts = [(each.dtype, each.shape, each.strides, each.offset) for each in (one, other)]
-    return one.buffer is other.buffer and layouts[0] == layouts[1]
-
-
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    """NumPy solves this from addresses and strides alone, and reads no element."""
-    if one.buffer is not other.buffer:
-        return False
-    origin, views = np.zeros(1, np.uint8), []
-    for tensor in (one, other):
-        size = tensor.dtype.itemsize
-        strides = [stride * size for stride in (tensor.offset, *tensor.strides)]
-        views.append(np.lib.stride_tricks.as_strided(origin, (2, *tensor.shape, size), (*strides, 1))[1])
-    return bool(np.shares_memory(*views))
 
 
 def _texel_format(what: str, declared: Texels, dtype: DType, channels: int) -> TexelFormat:
