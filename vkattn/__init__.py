@@ -18,9 +18,9 @@ from vkattn.errors import (
     UnsupportedError,
     VkattnError,
 )
-from vkattn.integrations._sdpa import scaled_dot_product_attention
 from vkattn.ops.attention.api import attention
 from vkattn.ops.attention.merge import merge_states
+from vkattn.ops.attention.sdpa import scaled_dot_product_attention
 from vkattn.ops.cache.api import KVCache
 from vkattn.ops.layers.embedding import embedding
 from vkattn.ops.layers.multihead import multihead_attention

@@ -15,7 +15,7 @@ from vkattn.core.torch_calls import autocast, forward_only
 from vkattn.dtypes import FLOAT16, FLOAT32, HOST_FLOATS, HostArray
 from vkattn.errors import InvalidArgumentError, MissingLibraryError, UnsupportedError
 from vkattn.integers import spans
-from vkattn.integrations._sdpa import scaled_dot_product_attention
+from vkattn.ops.attention.sdpa import scaled_dot_product_attention
 from vkattn.ops.linear.api import linear
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 from vkattn.ops.linear.weight import QuantizedWeight
