@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn import reference
-from vkattn.bench.work import Attention, Linear, Step, Work
+from vkattn.bench.work import Attention, Linear, Step, Stream, Work
 from vkattn.dtypes import FLOAT16, FLOAT32, HostArray
 from vkattn.errors import UnsupportedError
 from vkattn.ops.linear.formats import BLOCK_FORMATS
@@ -57,6 +57,8 @@ def tolerance(work: Work) -> float:
     """The error that vkattn allows itself."""
     if isinstance(work, Attention):
         return 2e-2 if work.keys == "q8_0" else TOLERANCES[np.dtype(work.dtype)]
+    if isinstance(work, Stream):
+        return TOLERANCES[np.dtype(work.result_dtype)]
     return tolerance(work.history) if isinstance(work, Step) else 1e-3
 
 

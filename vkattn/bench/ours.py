@@ -14,9 +14,10 @@ from vkattn.bench import limits, suite
 from vkattn.bench.data import attention_data, normal
 from vkattn.bench.operands import attention_operands, filled_cache, linear_operands
 from vkattn.bench.sizes import Sizes
+from vkattn.bench.streams import stream_operands
 from vkattn.bench.subject import Subject, Trial
 from vkattn.bench.timing import captured, repeated
-from vkattn.bench.work import Attention, Limit, Linear, Step, Work
+from vkattn.bench.work import Attention, Limit, Linear, Step, Stream, Work
 from vkattn.core.matrix_order import assume_unknown
 from vkattn.errors import UnsupportedError
 from vkattn.runtime.device import Device
@@ -76,6 +77,8 @@ class OurRunner:
             return [_bare_submit(device, work) if work.kind.startswith("bare") else _step(device, work)]
         if isinstance(work, Linear):
             operands = linear_operands(device, work, copies, self._weights[work.format, work.rows])
+        elif isinstance(work, Stream):
+            operands = stream_operands(device, work, copies)
         elif work.timing == "peak memory":
             # A peak belongs to a device, so this work gets its own.
             device, calls = self._device(work), 1

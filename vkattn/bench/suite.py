@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from vkattn.bench.sizes import Sizes
-from vkattn.bench.work import Attention, Cost, Limit, Linear, Step, Work
+from vkattn.bench.work import Attention, Cost, Limit, Linear, Step, Stream, Work
 from vkattn.errors import InvalidArgumentError
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 
@@ -84,9 +84,13 @@ def _prefill_set(sizes: Sizes, lengths: Sequence[int]) -> dict[str, Attention]:
     }
 
 
+def _plain_read(sizes: Sizes) -> Limit:
+    return Limit("plain read", Cost(1, 2 * sizes.rotation_bytes, "GB/s"))
+
+
 def _limit_rows(sizes: Sizes) -> Iterator[Row]:
     matrices = Limit("matrix units alone", Cost(sizes.graph_flops, 1, "TFLOP/s"))
-    read = Limit("plain read", Cost(1, 2 * sizes.rotation_bytes, "GB/s"))
+    read = _plain_read(sizes)
     yield Row("Prefill against the matrix units alone", _beside(_plain(sizes), matrices, LIMIT), "rate")
     for batch, keys in sizes.decodes:
         yield Row(
@@ -171,6 +175,15 @@ def _format_rows(sizes: Sizes) -> Iterator[Row]:
             yield Row(f"{work.format}, {_linear_title(work)}", _versus(work, GGML), goal=1.2)
 
 
+def _streaming_rows(sizes: Sizes) -> Iterator[Row]:
+    columns = sizes.matrix[0]
+    for function in ("add", "swiglu", "gelu", "cast", "rms_norm", "layer_norm"):
+        for dtype, itemsize in (("float32", 4), ("float16", 2), ("bfloat16", 2)):
+            work = Stream(function, dtype, sizes.rotation_bytes // 4 // itemsize // columns, columns)
+            title = f"{function}, {dtype}" + f" to {work.result_dtype}" * (function == "cast")
+            yield Row(f"{title}, against a read", _beside(work, _plain_read(sizes), LIMIT), "rate", 0.7, 0.9)
+
+
 def _memory_rows(sizes: Sizes) -> Iterator[Row]:
     lengths = sizes.lengths[1], 10 * sizes.lengths[1]
     short, long = (replace(_one_sequence(sizes, length), causal=True, timing="peak memory") for length in lengths)
@@ -213,6 +226,7 @@ _GROUPS = {
     "decode": _decode_rows,
     "q5_k": _q5_k_rows,
     "formats": _format_rows,
+    "streaming": _streaming_rows,
     "memory": _memory_rows,
     "step": _step_rows,
     "host": _host_rows,

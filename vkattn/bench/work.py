@@ -101,6 +101,33 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """Work that reads and writes each element once."""
+
+    function: Literal["add", "swiglu", "gelu", "cast", "rms_norm", "layer_norm"]
+    dtype: str
+    rows: int
+    columns: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.function} {self.rows}x{self.columns} {self.dtype}"
+
+    @property
+    def inputs(self) -> int:
+        return 2 if self.function in ("add", "swiglu") else 1
+
+    @property
+    def result_dtype(self) -> str:
+        return self.dtype if self.function != "cast" else "float16" if self.dtype == "float32" else "float32"
+
+    @property
+    def cost(self) -> Cost:
+        element_bytes = self.inputs * _ELEMENT_BYTES[self.dtype] + _ELEMENT_BYTES[self.result_dtype]
+        return Cost(1, int(self.rows * self.columns * element_bytes), "GB/s")
+
+
+@dataclass(frozen=True)
 class Step:
     """Append one token to a short cache, attend, and wait, from Python; or only submit and wait."""
 
@@ -122,7 +149,7 @@ class Limit:
     cost: Cost
 
 
-Work = Attention | Linear | Step | Limit
+Work = Attention | Linear | Stream | Step | Limit
 
 
 def on_device_time(work: Work) -> bool:
@@ -136,4 +163,4 @@ def family(work: Work) -> Hashable:
         return work.format
     if isinstance(work, Attention) and work.timing != "first call":
         return work.head_dim, work.causal, work.dtype, work.window, work.padded, work.keys, work.heads // work.kv_heads
-    return type(work).__name__
+    return work.function if isinstance(work, Stream) else type(work).__name__

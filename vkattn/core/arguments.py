@@ -24,6 +24,8 @@ from vkattn.runtime.device import Device
 
 T = TypeVar("T")
 
+MOST_TOKENS = 2**28  # positions and their differences then fit 32-bit integers
+
 
 def one_of(name: str, value: object, choices: Collection[T]) -> T:
     """The choice that `value` equals."""
@@ -87,6 +89,18 @@ def float_array(name: str, value: ArrayLike, *, is_mask: bool = False) -> Array:
         either = "bool (True attends), or " if is_mask else ""
         raise InvalidArgumentError(f"{name} is {array.dtype}; pass {either}float32, float16, bfloat16 or float64")
     return array
+
+
+def head_major(value: ArrayLike, name: str, layout: str) -> Array:
+    """One of q, k and v as a float array in "bhsd" order."""
+    one_of("layout", layout, ("bhsd", "bshd"))
+    array = float_array(name, value)
+    if array.ndim != 4:
+        axes = "batch, heads, tokens" if layout == "bhsd" else "batch, tokens, heads"
+        raise InvalidArgumentError(f"{name} has shape {array.shape}; it needs four axes: [{axes}, head size]")
+    if layout == "bhsd":
+        return array
+    return array.permute(0, 2, 1, 3) if isinstance(array, Tensor) else array.swapaxes(1, 2)
 
 
 def integer_array(name: str, value: ArrayLike) -> Array:

@@ -9,15 +9,13 @@ import numpy as np
 import torch
 import torch.distributed
 
-from vkattn.core.arguments import as_integer, flag, item_integers
-from vkattn.core.arrays import ArrayLike, DeviceLike, as_array, common_device, deliver, upload
-from vkattn.core.tensor import Tensor
+from vkattn import Tensor, merge_states, to_device
+from vkattn import attention as local_attention
+from vkattn.core.arguments import MOST_TOKENS, as_integer, flag, head_major, item_integers
+from vkattn.core.arrays import ArrayLike, DeviceLike, as_array, common_device, deliver
 from vkattn.core.torch_calls import forward_only
 from vkattn.dtypes import HostArray
 from vkattn.errors import ArgumentTypeError, InvalidArgumentError, VkattnError
-from vkattn.ops.attention import api as local
-from vkattn.ops.attention.arguments import MOST_TOKENS
-from vkattn.ops.attention.merge import merge_states
 
 __all__ = ["attention"]
 
@@ -57,7 +55,7 @@ def attention(
             if options.get("out") is not None:
                 raise InvalidArgumentError("out is given, but distributed attention allocates its result; leave it out")
             with_lse = flag("return_lse", return_lse)
-            queries, keys, values = (local.head_major(x, name, layout) for name, x in (("q", q), ("k", k), ("v", v)))
+            queries, keys, values = (head_major(x, name, layout) for name, x in (("q", q), ("k", k), ("v", v)))
             on = common_device(device, {"q": queries, "k": keys, "v": values})
             lengths = _per_item(keys.shape[2] if kv_lens is None else kv_lens, "kv_lens", queries.shape[0], 0)
             shared += [queries.shape, queries.dtype.name, values.shape[3], layout]
@@ -67,7 +65,7 @@ def attention(
             first = all_lengths.sum(axis=0) - queries.shape[2]
             if q_offset is not None:
                 first = _per_item(q_offset, "q_offset", queries.shape[0], -MOST_TOKENS)
-            part = local.attention(
+            part = local_attention(
                 *(q, k, v),
                 q_offset=first - all_lengths[:rank].sum(axis=0),
                 kv_lens=kv_lens,
@@ -79,7 +77,7 @@ def attention(
             )
             output, lse = (_on_host(array, "result") for array in part)
         outputs, lses = _gather(output, group), _gather(lse, group)
-        merged = merge_states([upload(each, on, "result") for each in outputs], lses, layout=layout)
+        merged = merge_states([to_device(each, on) for each in outputs], lses, layout=layout)
         result = deliver(merged[0], q, queries.dtype)
         return (result, deliver(merged[1], q)) if with_lse else result
 

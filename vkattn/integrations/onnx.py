@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from onnx.reference.op_run import OpRun
 
+from vkattn import attention
 from vkattn.dtypes import HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.attention.api import attention
 
 __all__ = ["Attention"]
 

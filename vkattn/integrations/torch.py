@@ -8,17 +8,14 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from vkattn import QuantizedWeight, Tensor, linear, scaled_dot_product_attention
 from vkattn.core.arrays import DeviceLike, as_array
 from vkattn.core.host_arrays import to_torch
-from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import autocast, forward_only
 from vkattn.dtypes import FLOAT16, FLOAT32, HOST_FLOATS, HostArray
 from vkattn.errors import InvalidArgumentError, MissingLibraryError, UnsupportedError
 from vkattn.integers import spans
-from vkattn.ops.attention.sdpa import scaled_dot_product_attention
-from vkattn.ops.linear.api import linear
 from vkattn.ops.linear.formats import BLOCK_FORMATS
-from vkattn.ops.linear.weight import QuantizedWeight
 
 __all__ = ["QuantizedLinear", "scaled_dot_product_attention"]
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arguments import check_size, flag, float_array, integer_array, one_of, result_device
+from vkattn.core.arguments import check_size, flag, head_major, integer_array, one_of, result_device
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
@@ -175,18 +175,6 @@ def run_checked(
 def is_fused(kernel: str) -> bool:
     """Whether `kernel`, which is checked here, leads to a fused kernel and not to a ported one."""
     return one_of("kernel", kernel, KERNELS) == "auto" or kernel in FUSED_ROUTES
-
-
-def head_major(value: ArrayLike, name: str, layout: str) -> Array:
-    """One of q, k and v as a float array in "bhsd" order."""
-    one_of("layout", layout, ("bhsd", "bshd"))
-    array = float_array(name, value)
-    if array.ndim != 4:
-        axes = "batch, heads, tokens" if layout == "bhsd" else "batch, tokens, heads"
-        raise InvalidArgumentError(f"{name} has shape {array.shape}; it needs four axes: [{axes}, head size]")
-    if layout == "bhsd":
-        return array
-    return array.permute(0, 2, 1, 3) if isinstance(array, Tensor) else array.swapaxes(1, 2)
 
 
 def check_head_dim(size: int, name: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vkattn.core.arguments import (
+    MOST_TOKENS,
     as_integer,
     check_broadcast,
     flag,
@@ -21,7 +22,6 @@ from vkattn.dtypes import BOOL, FLOAT32, FLOAT32_MAX, HOST_FLOATS, INT32
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.call import AttentionCall
 
-MOST_TOKENS = 2**28  # positions and their differences then fit 32-bit integers
 _LEAST_SOFTCAP = 2.0**-120  # that the shaders can divide by; scores this small all weigh the same
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vkattn.core.arguments import check_size
+from vkattn.core.arguments import check_size, head_major
 from vkattn.core.arrays import (
     ArrayLike,
     DeviceLike,
@@ -22,7 +22,6 @@ from vkattn.dtypes import FLOAT32, HOST_FLOATS, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.attention import launchers
-from vkattn.ops.attention.api import head_major
 from vkattn.ops.attention.plan.splits import merge_shape
 
 

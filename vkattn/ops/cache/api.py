@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arguments import check_size, integer, item_integers
+from vkattn.core.arguments import MOST_TOKENS, check_size, head_major, integer, item_integers
 from vkattn.core.arrays import Array, ArrayLike, DeviceLike, as_array, common_device, resident, upload
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import forward_only, gradient_stand_in, torch_guarded
 from vkattn.dtypes import INT32, Q8_0, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.attention.api import check_head_dim, head_major
-from vkattn.ops.attention.arguments import MOST_TOKENS
+from vkattn.ops.attention.api import check_head_dim
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.read import attend_cached
 from vkattn.ops.cache.storage import CacheStorage, storage_dtype

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arguments import float_array
+from vkattn.core.arguments import float_array, head_major
 from vkattn.core.arrays import Array, ArrayLike, common_device
 from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
-from vkattn.ops.attention.api import head_major, is_fused, run_checked
+from vkattn.ops.attention.api import is_fused, run_checked
 from vkattn.ops.attention.arguments import check_options
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.storage import CacheStorage, first_slots

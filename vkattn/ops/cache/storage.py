@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from vkattn.core.arguments import MOST_TOKENS
 from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor, dense_strides
 from vkattn.dtypes import DEVICE_FLOATS, FLOAT32, Q8_0, UINT32, DType, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integers import ceil_div, round_up
-from vkattn.ops.attention.arguments import MOST_TOKENS
 from vkattn.runtime.device import Device
 
 _REFERENCE_SAMPLES = 16
