@@ -106,7 +106,9 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_architecture_names_real_files():
-    names = re.findall(r"`([\w/]+\.(?:py|comp|glsl))`", prose("docs/architecture.md").split("## Adding a kernel")[0])
+    names = re.findall(
+        r"`([\w/]+\.(?:py|comp|glsl))`", prose("docs/architecture.md").split("## Adding an operation")[0]
+    )
     present = [path for folder in ("vkattn", "shaders", "tests") for path in (ROOT / folder).rglob("*.*")]
     assert names and [name for name in names if not any(path.match(name) for path in present)] == []
 

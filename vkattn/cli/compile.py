@@ -18,10 +18,10 @@ from vkattn.compiler.build import build, write_whole
 from vkattn.compiler.bundle import Bundle
 from vkattn.compiler.library import SHADER_DIR, SPIRV_DIR
 from vkattn.compiler.module import Module
-from vkattn.compiler.program import interfaces
 from vkattn.compiler.sources import read_spirv
 from vkattn.compiler.spirv import reading
 from vkattn.compiler.toolchain import Toolchain
+from vkattn.compiler.user_module import interfaces
 from vkattn.compiler.variant import PATHS, PRECISIONS, Variant
 from vkattn.errors import InvalidArgumentError, ShaderCompileError
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from vkattn.compiler.library import SHADER_DIR
 from vkattn.compiler.module import Scalar
-from vkattn.compiler.program import Program
 from vkattn.compiler.sources import read_sources, read_spirv
 from vkattn.compiler.spirv import reading
 from vkattn.compiler.toolchain import validate_if_possible
+from vkattn.compiler.user_module import UserModule
 from vkattn.compiler.variant import PATHS, PRECISIONS
 from vkattn.core import shader_cache
 from vkattn.core.arguments import flag, one_of
@@ -40,14 +40,14 @@ _WORK_PER_INVOCATION = 1000  # a guess; it only decides how many dispatches shar
 class Shader:
     """A compute shader, from `from_glsl` or `from_file`. It belongs to no device; call it to run it."""
 
-    def __init__(self, program: Program, without_samplers: Program | None = None) -> None:
-        if not isinstance(program, Program):
+    def __init__(self, user: UserModule, without_samplers: UserModule | None = None) -> None:
+        if not isinstance(user, UserModule):
             raise InvalidArgumentError("a Shader is made by Shader.from_glsl(source) or Shader.from_file(path)")
-        self._program, self._without_samplers = program, without_samplers or program
-        self.name = program.module.name
-        self.bindings = tuple(slot.name for slot in program.slots)
-        self.constants = {name: constant.default for name, constant in program.module.constants.items()}
-        self.push_constants = push_members(program.module)
+        self._user_module, self._without_samplers = user, without_samplers or user
+        self.name = user.module.name
+        self.bindings = tuple(slot.name for slot in user.slots)
+        self.constants = {name: constant.default for name, constant in user.module.constants.items()}
+        self.push_constants = push_members(user.module)
 
     @classmethod
     def from_glsl(
@@ -103,10 +103,10 @@ class Shader:
             raise InvalidArgumentError(f"{file} is compiled already; of the options it takes name and entry_point")
         if not isinstance(entry_point, str | None):
             raise InvalidArgumentError(f"entry_point is {entry_point!r}; pass a name")
-        program = _program(_checked_name(name), code, entry_point)
+        user = _user_module(_checked_name(name), code, entry_point)
         with reading(name):
-            validate_if_possible(code, "vulkan{}.{}".format(*program.vulkan_version))
-        return cls(program)
+            validate_if_possible(code, "vulkan{}.{}".format(*user.vulkan_version))
+        return cls(user)
 
     @classmethod
     def _compiled(
@@ -128,7 +128,7 @@ class Shader:
             shader_cache.compiled(sources, dict.fromkeys(PATHS[path], "1") | macros, folders, target)
             for path in (("image", "storage_image") if flag("images", images) else ("buffer",))
         ]
-        return cls(*(_program(name, code, None) for code in codes))
+        return cls(*(_user_module(name, code, None) for code in codes))
 
     def __call__(
         self,
@@ -147,19 +147,19 @@ class Shader:
         grid = checked_groups(groups)
         given = by_name("bindings", bindings)
         device = _device_of(device, given)
-        program = self._program if "sampled_images" in device.capabilities.features else self._without_samplers
-        bound = checked_bindings(program, given)
-        fixed, values = checked_constants(program, constants), checked_push(program.module, push)
-        kernel = specialize(program.module, fixed)
-        least_bytes, invocations = _sizes(program, kernel)
+        user = self._user_module if "sampled_images" in device.capabilities.features else self._without_samplers
+        bound = checked_bindings(user, given)
+        fixed, values = checked_constants(user, constants), checked_push(user.module, push)
+        kernel = specialize(user.module, fixed)
+        least_bytes, invocations = _sizes(user, kernel)
         with device.operation():
-            _check_device(device, program)
-            placed = Bindings(program, bound, least_bytes)
+            _check_device(device, user)
+            placed = Bindings(user, bound, least_bytes)
             # Kompute binds whole allocations, and no descriptor can be empty.
-            if program.lengths and (device.backend == "kompute" or 0 in placed.nbytes.values()):
-                for constant, slot, block in program.lengths:
+            if user.lengths and (device.backend == "kompute" or 0 in placed.nbytes.values()):
+                for constant, slot, block in user.lengths:
                     fixed[constant] = (placed.nbytes[slot.name] - block.array_offset) // block.array_stride
-                kernel = specialize(program.with_constant_lengths, fixed)
+                kernel = specialize(user.with_constant_lengths, fixed)
             work = math.prod(grid) * invocations * _WORK_PER_INVOCATION
             dispatch = prepare(device, kernel, grid, placed.resources, values, loops=0, work=work)
             if 0 not in grid:
@@ -172,14 +172,14 @@ class Shader:
         return f"Shader({self.name!r}, bindings={self.bindings}, constants={constants}, push={self.push_constants})"
 
 
-# Equal shaders share a program, and so their pipelines.
-_program = functools.lru_cache(maxsize=64)(Program)
+# Equal shaders share a module, and so their pipelines.
+_user_module = functools.lru_cache(maxsize=64)(UserModule)
 
 
 @functools.lru_cache(maxsize=256)
-def _sizes(program: Program, kernel: Kernel) -> tuple[Mapping[str, int], int]:
+def _sizes(user: UserModule, kernel: Kernel) -> tuple[Mapping[str, int], int]:
     """The least bytes of each buffer, and the invocations of a workgroup."""
-    return program.least_bytes(kernel.constants), math.prod(kernel.module.workgroup_size(kernel.constants))
+    return user.least_bytes(kernel.constants), math.prod(kernel.module.workgroup_size(kernel.constants))
 
 
 def _device_of(device: DeviceLike | None, given: Mapping[str, object]) -> Device:
@@ -193,13 +193,13 @@ def _device_of(device: DeviceLike | None, given: Mapping[str, object]) -> Device
     return chosen
 
 
-def _check_device(device: Device, program: Program) -> None:
-    module, have = program.module, device.capabilities.api_version
-    if program.vulkan_version > have:
+def _check_device(device: Device, user: UserModule) -> None:
+    module, have = user.module, device.capabilities.api_version
+    if user.vulkan_version > have:
         owner = "the Kompute back end" if device.backend == "kompute" else device.name
         raise UnsupportedError(
             "{} has {}, which needs Vulkan {}.{}; {} has {}.{}. Compile it for vulkan{}.{}".format(
-                module.name, program.version_reason, *program.vulkan_version, owner, *have, *have
+                module.name, user.version_reason, *user.vulkan_version, owner, *have, *have
             )
         )
     device.require(module.features, module.name)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkattn.compiler.program import Program
 from vkattn.compiler.slots import Slot, Texels
+from vkattn.compiler.user_module import UserModule
 from vkattn.core.copy import copy
 from vkattn.core.images import Image, check_image_shape, copy_texels, image_for
 from vkattn.core.launch import Bindable, TexelBuffer
@@ -33,14 +33,14 @@ _DTYPES: Mapping[str, tuple[DType, ...]] = {
 }
 
 
-def checked_bindings(program: Program, given: object) -> dict[str, Tensor | Image]:
+def checked_bindings(user: UserModule, given: object) -> dict[str, Tensor | Image]:
     """By each binding's own name. Those that the shader never touches may be left out, or be None."""
-    shader = program.module.name
+    shader = user.module.name
     bound: dict[str, Tensor | Image] = {}
     for key, value in by_name("bindings", given).items():
-        slots = program.slots_by_name.get(key, [])
+        slots = user.slots_by_name.get(key, [])
         if not slots:
-            raise unknown(shader, "binding", key, (slot.name for slot in program.slots))
+            raise unknown(shader, "binding", key, (slot.name for slot in user.slots))
         if len(slots) > 1:
             names = " and ".join(slot.name for slot in slots)
             raise InvalidArgumentError(f"in {shader}, {key} could mean the bindings {names}; use those names")
@@ -52,7 +52,7 @@ def checked_bindings(program: Program, given: object) -> dict[str, Tensor | Imag
             raise InvalidArgumentError(
                 f"the binding {key} is {type(value).__name__}; pass a Tensor, from vkattn.to_device"
             )
-    missing = [binding.name for binding in program.module.bindings if binding.name not in bound]
+    missing = [binding.name for binding in user.module.bindings if binding.name not in bound]
     if missing:
         raise InvalidArgumentError(f"bindings lacks {', '.join(missing)}, which {shader} uses")
     return bound
@@ -72,11 +72,11 @@ class _Placed(NamedTuple):
 class Bindings:
     """The resources of one call. Making them checks them and allocates, but runs nothing."""
 
-    def __init__(self, program: Program, bound: Mapping[str, Tensor | Image], least_bytes: Mapping[str, int]) -> None:
+    def __init__(self, user: UserModule, bound: Mapping[str, Tensor | Image], least_bytes: Mapping[str, int]) -> None:
         self.resources: dict[str, Bindable] = {}
         self.nbytes: dict[str, int] = {}  # of each buffer, as the shader sees it
         self._placed: list[_Placed] = []
-        for slot in program.slots:
+        for slot in user.slots:
             if slot.used:
                 value = bound[slot.name]
                 if isinstance(value, Image):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vkattn.compiler.module import PACK_CODES, Module, Scalar, ScalarType
-from vkattn.compiler.program import Program
+from vkattn.compiler.user_module import UserModule
 from vkattn.core.arguments import as_integer, integer
 from vkattn.errors import InvalidArgumentError
 
@@ -44,11 +44,11 @@ def checked_groups(groups: object) -> tuple[int, int, int]:
     return x, y, z
 
 
-def checked_constants(program: Program, given: object) -> dict[str, Scalar]:
+def checked_constants(user: UserModule, given: object) -> dict[str, Scalar]:
     """By each constant's own name."""
-    module, values = program.module, dict[str, Scalar]()
+    module, values = user.module, dict[str, Scalar]()
     for key, value in by_name("constants", given).items():
-        name = program.constant_names.get(key)
+        name = user.constant_names.get(key)
         if name is None:
             raise unknown(module.name, "constant", key, module.constants)
         checked = _scalar("the constant", key, value, module.constants[name].type)

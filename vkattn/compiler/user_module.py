@@ -43,7 +43,7 @@ class Length(NamedTuple):
     block: Block
 
 
-class Program:
+class UserModule:
     """`module` is what a back end runs; `as_declared` has the user's own numbers. `slots` has unused bindings too."""
 
     def __init__(self, name: str, code: bytes, entry_point: str | None) -> None:
@@ -139,7 +139,7 @@ def interfaces(name: str, code: bytes) -> list[Module]:
         entries = _compute_entry_points(name, declarations)
         if len(declarations.entry_points) == 1:
             return [module_of(name, code, declarations)]
-    return [Program(f"{name}:{entry.name}", code, entry.name).as_declared for entry in entries]
+    return [UserModule(f"{name}:{entry.name}", code, entry.name).as_declared for entry in entries]
 
 
 def _compute_entry_points(shader: str, declarations: Declarations) -> list[EntryPoint]:

@@ -6,7 +6,7 @@ from user_shaders import spirv_file
 
 from vkattn.cli.shader_selection import all_variants
 from vkattn.compiler.library import load_module
-from vkattn.compiler.program import Program
+from vkattn.compiler.user_module import UserModule
 
 pytestmark = pytest.mark.once
 
@@ -54,21 +54,21 @@ void main() {
 @pytest.mark.parametrize("flags", [["-g"], ["-O"], ["-Os", "--target-env=vulkan1.3"], ["--target-env=vulkan1.2"]])
 def test_a_shader_of_many_instructions(tmp_path, flags):
     code = spirv_file(tmp_path / "a.spv", MANY_INSTRUCTIONS, "--target-env=vulkan1.1", *flags).read_bytes()
-    program = Program("a", code, None)
-    assert [(b.set, b.index, b.kind, b.written) for b in program.module.bindings] == [
+    user = UserModule("a", code, None)
+    assert [(b.set, b.index, b.kind, b.written) for b in user.module.bindings] == [
         (0, 0, "buffer", True),
         (0, 1, "buffer", False),
         (0, 2, "storage_image", True),
         (0, 3, "sampled_image", False),
     ]
-    for module in (program.module, program.with_constant_lengths):
-        toolchain_or_skip().validate(module.code, "vulkan{}.{}".format(*program.vulkan_version))
+    for module in (user.module, user.with_constant_lengths):
+        toolchain_or_skip().validate(module.code, "vulkan{}.{}".format(*user.vulkan_version))
 
 
 def test_every_bundled_kernel_loads_as_a_users_would():
     for variant in {variant.kernel: variant for variant in all_variants()}.values():
         declared = load_module(variant.name)
-        program = Program(variant.name, declared.code, None)
-        written = {binding.name for binding in program.module.bindings if binding.written}
+        user = UserModule(variant.name, declared.code, None)
+        written = {binding.name for binding in user.module.bindings if binding.written}
         assert written <= {binding.name for binding in declared.bindings if binding.written}, variant.name
         assert written, variant.name
