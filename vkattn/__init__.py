@@ -1,5 +1,6 @@
 """Attention for any Vulkan GPU."""
 
+from vkattn import integrations as integrations
 from vkattn import kernels as kernels
 from vkattn.core.arrays import to_device
 from vkattn.core.building import concatenate, empty, zeros
