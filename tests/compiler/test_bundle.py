@@ -21,7 +21,7 @@ def test_committed_spirv_is_fresh(monkeypatch):
     monkeypatch.setenv("PATH", "")  # the check needs no compiler
     finished = vkattn_command("compile", "--check")
     assert finished.status == 0, finished.err
-    assert {folder.name for folder in SPIRV_DIR.iterdir()} == GROUPS.keys()
+    assert {file.parent.name for file in SPIRV_DIR.glob("*/*")} == GROUPS.keys()
 
 
 def test_committed_spirv_is_under_5_mb():

@@ -272,7 +272,7 @@ def test_tensors_of_another_device_are_refused(device, make_device):
 @pytest.mark.once
 @pytest.mark.parametrize(
     "changes",
-    [{"batch": 0}, {"kv_heads": 1.0}, {"head_dim": -8}, {"value_dim": True}, {"capacity": 0}, {"device": 0}]
+    [{"batch": 0}, {"kv_heads": 1.0}, {"head_dim": -8}, {"value_dim": True}, {"capacity": 0}, {"device": 0.5}]
     + [{"dtype": dtype} for dtype in ("int8", "q4_0", np.float64, None)],
     ids=str,
 )

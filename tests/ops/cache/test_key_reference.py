@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from attention_cases import FP16, FP32, every_option, normal, on_gpu, once, qkv
+from cache_cases import keys_as_stored
 
 import vkattn
 from vkattn import reference
@@ -12,11 +13,11 @@ from vkattn import reference
 LIMIT = 0.012  # on unit-variance keys with no constant, the error is about 0.008
 
 
-def biased(batch=2, keys=40, queries=1, dim=40, dtype=FP32, seed=0):
+def biased(batch=2, keys=40, queries=1, dim=40, seed=0):
     """Each item and head has its own constants, of some hundreds, in a tenth of the channels."""
     q, k, v = qkv(batch, 4, 2, queries, keys, dim, dtype=FP32)
     constants = 300 * normal(batch, 2, 1, dim, seed=seed) * (np.arange(dim) % 10 == seed)
-    return [array.astype(dtype) for array in (q, k + constants, v)]
+    return q, k + constants, v
 
 
 def new_cache(device, k, **options):
@@ -46,15 +47,15 @@ def test_token_by_token_is_accurate_at_every_length_and_equals_one_append(device
 )
 def test_the_options_that_need_true_scores(device, kernel, dtype, queries, keys):
     """q is small in the constants' channels, so they shift the scores by about 2, which softcap and sinks feel."""
-    q, k, v = biased(keys=keys, queries=queries, dtype=dtype)
-    q[..., ::10] /= 50
+    q, k, v = biased(keys=keys, queries=queries)
+    q = (q / np.where(np.arange(40) % 10, 1, 50)).astype(dtype)
     cache = new_cache(device, k)
     cache.append(k, v)
-    for options in ({"sinks": normal(4) + 4}, every_option(2, 4, queries, keys)):
+    for options in ({"sinks": normal(4) + 4, "causal": True}, every_option(2, 4, queries, keys)):
         got, lse = cache.attend(q, return_lse=True, kernel=kernel, **options)
-        want, want_lse = reference.attention(q, k, v, return_lse=True, **{"causal": True, **options})
-        assert reference.relative_error(got, want) < LIMIT
-        np.testing.assert_allclose(lse, want_lse, atol=0.02)
+        assert reference.relative_error(got, reference.attention(q, k, v, **options)) < LIMIT
+        _, want_lse = reference.attention(q, keys_as_stored(k, "q8_0"), v, return_lse=True, **options)
+        np.testing.assert_allclose(lse, want_lse, atol=2e-3)
 
 
 @pytest.mark.parametrize("first", [1e4, -1e4, 0, np.nan])

@@ -129,7 +129,7 @@ def test_matches_torch(kernel, masking):
 @pytest.mark.parametrize("mask_shape", [None, (8, 11), (4, 8, 11)], ids=str)
 def test_matches_ncnn(tmp_path, mask_shape):
     """ncnn's layer on the CPU, in fp32."""
-    ncnn = pytest.importorskip("ncnn")
+    ncnn = pytest.importorskip("ncnn.ncnn")  # "ncnn" alone would also find tests/ports/ncnn
     weights = layer(kdim=5, vdim=9)
     inputs = {"query": noise(8, 24), "key": noise(11, 5), "value": noise(11, 9)}
     if mask_shape:
