@@ -1,5 +1,6 @@
 """Operators, NumPy's functions and `vkattn.elementwise` on Tensors, against NumPy."""
 
+import copy
 import math
 import operator
 import re
@@ -191,8 +192,51 @@ def test_closures_tuples_nesting_and_casts(device):
         assert_same(tensor, x)
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("function", "number"),
+    [
+        (lambda x, n: x * 2**-n, 3),
+        (lambda x, n: x / (n * n), 100_000),
+        (lambda x, n: x * (n + n), True),
+        (lambda x, n: x * (n - 1e8), 1e8 + 1),
+        (lambda x, n: np.where(n > 2**40, x, 7 - n // 3), -5),
+    ],
+)
+def test_arithmetic_among_numbers_is_pythons(device, function, number):
+    x = normal(8)
+    assert_near(vkattn.elementwise(function)(x, number, device=device), function(x, number), 2)
+
+
+@pytest.mark.once
+def test_numbers_that_have_no_result(device):
+    ints = vkattn.zeros(2, "int32", device)
+    for function, words in ((lambda x, n: x**n, "negative power"), (lambda x, n: x * (1 / (n + 1)), "by zero")):
+        with pytest.raises(vkattn.InvalidArgumentError, match=words):
+            vkattn.elementwise(function)(ints, -1)
+
+
+@pytest.mark.once
+def test_arguments_by_name(device):
+    def function(x, unused=None, factor=1, *, shift):
+        total = np.zeros(8, FP32)
+        total += x * factor
+        return total + shift
+
+    x = numbered(8, FP32)
+    assert_same(vkattn.elementwise(function)(vkattn.to_device(x, device), shift=x, factor=3), 4 * x)
+
+
+@pytest.mark.once
+def test_pythons_copy_and_numpys_helpers(device):
+    tensor = vkattn.zeros(2, device=device)
+    copy.copy(tensor)[...] = 1
+    np.testing.assert_almost_equal(tensor, np.zeros(2))
+    assert_same(np.stack([tensor, [1.0, 2.0]]), np.array([[0, 0], [1, 2]], FP32))
+
+
 def test_new_numbers_and_sizes_compile_nothing(vulkan_only, device):
-    scaled = vkattn.elementwise(lambda x, factor: x * factor)
+    scaled = vkattn.elementwise(lambda x, factor: x * (factor * 2 / 2))
     for size, factor in ((8, 2.0), (4000, -0.0), (64, 0.0), (64, 1e-3)):
         array = normal(size)
         tensor = vkattn.to_device(array, device)
@@ -244,6 +288,9 @@ def test_the_longest_function_of_the_most_arrays(make_device):
         (lambda x: x.astype(int) + 2**40, "32 bits"),
         (lambda x: x.astype(int) ** -1, "negative power"),
         (lambda x: np.add(x, 1, where=x > 0), "where="),
+        (lambda x: (np.exp(x, out=x), x)[1], "exp takes no out="),
+        (lambda x: (swiglu(x, x, out=x), x)[1], "takes no out="),
+        (lambda x: vkattn.elementwise(lambda y: y + x)(np.ones(2)), "another traced call"),
         (lambda x: None, "returns None"),
         (lambda x, y: x, "missing"),
         (lambda x: x + np.zeros(3), "do not broadcast"),

@@ -21,7 +21,7 @@ from vkattn.core.arrays import (
 )
 from vkattn.core.expressions import functions
 from vkattn.core.expressions.program import Input, Program, assemble, in_order
-from vkattn.core.expressions.values import Value, as_value, convert, is_number, number_word, value_dtype
+from vkattn.core.expressions.values import Number, Value, as_value, convert, is_number, number_word, value_dtype
 from vkattn.core.strided import MOST_ARRAYS, run_program
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -49,26 +49,32 @@ def elementwise(function: Function) -> Function:
     @functools.wraps(function)
     def run(*operands: Any, out: ArrayLike = None, device: DeviceLike | None = None, **named: Any) -> Any:
         if any(isinstance(operand, Value) for operand in (*operands, *named.values())):
+            if out is not None:
+                raise functions.no_out("an element-wise function")
             return function(*operands, **named)
-        return apply(function, _in_order(function, operands, named), out, device)
+        _check_arguments(function, operands, named)
+        given = (*operands, *named.values())
+
+        def by_position(*values: Value) -> Any:
+            stand_ins = [Number(each) if is_number(each) else value for each, value in zip(given, values, strict=True)]
+            return function(*stand_ins[: len(operands)], **dict(zip(named, stand_ins[len(operands) :], strict=True)))
+
+        return apply(by_position, given, out, device)
 
     return torch_guarded(run, "an element-wise function")
 
 
-def _in_order(function: Function, operands: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
+def _check_arguments(function: Function, operands: Sequence[Any], named: dict[str, Any]) -> None:
     if isinstance(function, np.ufunc):
         if len(operands) != function.nin or named:
             raise InvalidArgumentError(f"{function.__name__} takes {function.nin} arguments, by position")
-        return operands
+        return
     try:
-        bound = inspect.signature(function).bind(*operands, **named)
+        inspect.signature(function).bind(*operands, **named)
     except ValueError:  # a built-in, which will check them itself
-        return operands
+        pass
     except TypeError as error:
         raise InvalidArgumentError(f"the arguments do not suit the function: {error}") from None
-    if bound.kwargs:
-        raise InvalidArgumentError(f"{next(iter(bound.kwargs))} can only be passed by name; make it positional")
-    return bound.args
 
 
 class Kind(NamedTuple):
@@ -91,11 +97,11 @@ class Traced(NamedTuple):
 class Trace(NamedTuple):
     results: tuple[Traced, ...]
     is_tuple: bool
-    closed_over: tuple[ArrayLike, ...]  # their positions follow the arguments'
+    closed_over: tuple[ArrayLike, ...]  # arrays, and the numbers of `Number`s. Their positions follow the arguments'
 
 
 def trace(function: Function, kinds: tuple[Kind, ...]) -> Trace:
-    inputs = [Input(position) for position in range(len(kinds))]
+    inputs = [Input(None) for _ in kinds]
     returned = function(*(Value(node, kind.dtype, weak=kind.weak) for node, kind in zip(inputs, kinds, strict=True)))
     if returned is None:
         raise InvalidArgumentError("the function returns None; return its result")
@@ -108,10 +114,13 @@ def trace(function: Function, kinds: tuple[Kind, ...]) -> Trace:
         used = [node for node in nodes if isinstance(node, Input)]
         for node in used:
             if node not in positions:
+                if node.source is None:
+                    raise UnsupportedError("the function uses a value of another traced call; pass it as an argument")
                 closed_over.setdefault(id(node.source), node.source)
                 positions[node] = len(kinds) + list(closed_over).index(id(node.source))
         wanted = sorted({positions[node] for node in used})
-        arrays = tuple(position for position in wanted if position >= len(kinds) or kinds[position].is_array)
+        is_array = [*(kind.is_array for kind in kinds), *(not is_number(each) for each in closed_over.values())]
+        arrays = tuple(position for position in wanted if is_array[position])
         numbers = tuple(position for position in wanted if position not in arrays)
         if len(arrays) > MOST_ARRAYS:
             raise UnsupportedError(f"the function reads {len(arrays)} arrays, and the most is {MOST_ARRAYS}; split it")
@@ -138,7 +147,8 @@ def apply(
             operands.append(array := as_array(operand, f"argument {position + 1}"))
             kinds.append(Kind(value_dtype(f"argument {position + 1}", array.dtype), True))
     traced = tracer(function, tuple(kinds))
-    operands += (as_array(array, "an array that the function uses") for array in traced.closed_over)
+    for each in traced.closed_over:
+        operands.append(number_word(each)[0] if is_number(each) else as_array(each, "an array that the function uses"))
     arrays = {f"argument {place + 1}": each for place, each in enumerate(operands) if not isinstance(each, int)}
     shape = _common_shape([array.shape for array in arrays.values()])
 

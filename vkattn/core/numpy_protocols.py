@@ -9,6 +9,7 @@ import numpy as np
 
 from vkattn.core import building, views
 from vkattn.core.arguments import check_broadcast
+from vkattn.core.arrays import as_array
 from vkattn.core.elementwise import apply, trace
 from vkattn.core.expressions import functions
 from vkattn.core.expressions.values import Value, as_value
@@ -23,17 +24,19 @@ _remembered_trace = functools.lru_cache(maxsize=1024)(trace)
 @torch_guarded
 def _run(function: Callable[..., Any], operands: Sequence[Any], out: Any = None) -> Any:
     if any(isinstance(operand, Value) for operand in operands):  # a traced function closes over the Tensor
+        if out is not None:
+            raise functions.no_out(function.__name__)
         return function(*map(as_value, operands))
     return apply(function, operands, out, None, _remembered_trace)
 
 
 def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
-    out = options.pop("out", None)
     if ufunc is np.matmul:
         raise UnsupportedError("a Tensor has no matrix product; use vkattn.linear")
+    if any(isinstance(operand, Value) for operand in inputs):  # a traced function closes over the Tensor
+        return functions.call_ufunc(ufunc, method, inputs, options)
+    out = options.pop("out", None)
     function = functions.UFUNCS[functions.ufunc_name(ufunc, method, options)]
-    if any(isinstance(operand, Value) for operand in inputs) and out is not None and out[0] is not inputs[0]:
-        raise UnsupportedError(f"{ufunc.__name__} takes no out= inside a traced function")
     if ufunc is np.power and type(exponent := inputs[1]) in (int, float):
         is_plain, may_be_refused = abs(exponent) in functions.PLAIN_EXPONENTS, type(exponent) is int and exponent < 0
         if is_plain or may_be_refused:
@@ -77,6 +80,7 @@ def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
 
 
 def _expand_dims(a: Any, axis: int) -> Any:
+    a = as_array(a, "an array")
     return a[(slice(None),) * views.axis_number("axis", axis, a.ndim + 1) + (None,)]
 
 
@@ -104,6 +108,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.zeros_like: _like(building.zeros),
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
+    np.iscomplexobj: lambda x: False,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[views.axis_number("axis", axis, a.ndim)],
     # These give no array: they check a result, as `np.testing` does.
     np.allclose: _on_host(np.allclose),

@@ -108,6 +108,8 @@ class Tensor(NDArrayOperatorsMixin):
         """A dense copy on the same device."""
         return self.astype(self.dtype)
 
+    __copy__ = copy
+
     def __getitem__(self, key: Any) -> Tensor:
         return self.view(*views.indexed(self.shape, self.strides, key))
 

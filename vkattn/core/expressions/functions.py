@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vkattn.core.expressions.program import Op, Step
-from vkattn.core.expressions.values import Value, as_value, common_dtype, convert
+from vkattn.core.expressions.values import Number, Value, as_value, common_dtype, convert
 from vkattn.dtypes import BOOL, DEVICE_FLOATS, FLOAT32, INT32, DType
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 
@@ -16,7 +16,11 @@ _SIGN, _INFINITY = 0x80000000, 0x7F800000
 
 
 def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    options = dict(options)
+    out = options.pop("out", None)
     name = ufunc_name(ufunc, method, options)
+    if out is not None and (isinstance(out[0], Value) or out[0] is not inputs[0]):  # else it is `array += value`
+        raise no_out(name)
     return UFUNCS[name](*map(as_value, inputs))
 
 
@@ -44,6 +48,10 @@ def unknown(name: str) -> UnsupportedError:
         f"{name} is unknown to vkattn's element-wise functions, and nothing falls back to NumPy; "
         "write it with the known ones, or call .numpy() first"
     )
+
+
+def no_out(name: str) -> UnsupportedError:
+    return UnsupportedError(f"{name} takes no out= inside a traced function; use its result")
 
 
 def _step(op: Op, dtype: DType, *operands: Value | int) -> Value:
@@ -150,14 +158,15 @@ def _int_remainder(a: Value, b: Value) -> Any:
 
 
 def _power(base: Value, exponent: Value) -> Any:
+    number = exponent.number if isinstance(exponent, Number) else 0
     base, exponent = _alike(base, exponent, at_least=INT32)
     if isinstance(exponent.node, int):
         number = np.uint32(exponent.node).view(FLOAT32 if base.is_float else INT32).item()
-        if number < 0 and not base.is_float:
-            raise InvalidArgumentError("an integer is raised to a negative power; make one of them a float")
-        if abs(number) in PLAIN_EXPONENTS:
-            result = np.sqrt(base) if abs(number) == 0.5 else math.prod([base] * (int(abs(number)) - 1), start=base)
-            return result if number > 0 else 1 / result
+    if number < 0 and not base.is_float:
+        raise InvalidArgumentError("an integer is raised to a negative power; make one of them a float")
+    if isinstance(exponent.node, int) and abs(number) in PLAIN_EXPONENTS:
+        result = np.sqrt(base) if abs(number) == 0.5 else math.prod([base] * (int(abs(number)) - 1), start=base)
+        return result if number > 0 else 1 / result
     return _step(Op.POWER if base.is_float else Op.INT_POWER, base.dtype, base, exponent)
 
 

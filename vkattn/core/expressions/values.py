@@ -6,7 +6,8 @@ what it would be stored as.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -42,10 +43,14 @@ class Value(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         from vkattn.core.expressions import functions
 
-        out = options.pop("out", None)  # `x += y` makes a new value, and so leaves the caller's array alone
-        if out is not None and (len(out) != 1 or out[0] is not inputs[0]):
-            options["out"] = out
         return functions.call_ufunc(ufunc, method, inputs, options)
+
+    def _not_in_place(self, other: object) -> Any:
+        """Python then makes `x += y` a new value, as for a number, and so leaves the caller's array alone."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _not_in_place
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _not_in_place
 
     def __array_function__(
         self, function: Any, types: Collection[type], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -72,6 +77,42 @@ class Value(NDArrayOperatorsMixin):
         if name.startswith("_"):
             raise AttributeError(name)
         raise _UnknownAttributeError(f"the function uses .{name}, but a traced value has only .astype and .dtype")
+
+
+class Number(Value):
+    """A number that is an argument. It is pushed, so a new one compiles nothing.
+
+    An operator among such numbers is Python's own, and gives another: in int32, n * n would wrap and 2**-n be 0.
+    """
+
+    def __init__(self, number: Any) -> None:
+        _, dtype, weak = number_word(number)
+        super().__init__(Input(number), dtype, weak=weak)
+        self.number = number
+
+
+def _among_numbers(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    on_values = getattr(Value, f"__r{name}__" if reflected else f"__{name}__")
+
+    def method(*operands: Any) -> Any:
+        numbers = [each.number if isinstance(each, Number) else each for each in operands]
+        if not all(map(is_number, numbers)):
+            return on_values(*operands)
+        if reflected:
+            numbers.reverse()
+        try:
+            return Number(getattr(operator, f"__{name}__")(*numbers))
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"the function takes {name} of the numbers {numbers}: {error}") from None
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(Number, f"__{_name}__", _among_numbers(_name))
+    setattr(Number, f"__r{_name}__", _among_numbers(_name, reflected=True))
+for _name in ("neg", "abs", "lt", "le", "eq", "ne", "gt", "ge"):
+    setattr(Number, f"__{_name}__", _among_numbers(_name))
 
 
 class _UnknownAttributeError(UnsupportedError, AttributeError):
