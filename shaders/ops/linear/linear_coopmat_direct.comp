@@ -5,6 +5,7 @@
 #version 450
 #include "matrices.glsl"
 #include "common.glsl"
+#define RESIDUAL_ID 21
 #include "product.glsl"
 #include "fragments.glsl"
 

@@ -14,7 +14,9 @@
 #extension GL_KHR_shader_subgroup_shuffle : require
 #include "matrices.glsl"
 #include "common.glsl"
+#define RESIDUAL_ID 21
 #include "product.glsl"
+#include "prologue.glsl"
 #include "fragments.glsl"
 
 layout(constant_id = 20) const uint TOKENS = 1;  // at most LANE_TOKENS
@@ -30,17 +32,20 @@ const uint TILE = ZEROS + 8;
 
 shared uvec2 x_tiles[SUBGROUPS * TILE];  // [subgroup, token, group, vector], each subgroup's followed by zeros
 shared vec4 partials[SUBGROUPS * TOKENS * SUBGROUP_QUADS];
+shared float partial_squares[HAS_NORM ? SUBGROUPS * TOKENS : 1];
 
 vec4 x_values[TOKENS * LOADS];
-float x_unscales[TOKENS];
+float x_unscales[TOKENS], x_squares[TOKENS];
 vec4 totals[TOKENS * LANE_QUADS];
 
 void load(uint start) {
     uint first_quad = gl_WorkGroupID.x * SUBGROUP_QUADS + lane_quad();
     uint group = min(start + lane_group(), psc(groups) - 1);
     REPEAT(t, TOKENS) REPEAT(i, LOADS) {
-        uint vector = min(start * 8 + i * SUBGROUP + gl_SubgroupInvocationID, psc(groups) * 8 - 1);
-        x_values[t * LOADS + i] = load_vec4(gl_WorkGroupID.y * TOKENS + t, vector * 4);
+        uint vector = start * 8 + i * SUBGROUP + gl_SubgroupInvocationID;
+        float squares = 0;
+        x_values[t * LOADS + i] = load_input(gl_WorkGroupID.y * TOKENS + t, min(vector, psc(groups) * 8 - 1) * 4, squares);
+        if (HAS_NORM && vector < psc(groups) * 8) x_squares[t] += squares;
     }
     REPEAT(q, LANE_QUADS) load_quad(q * 4, min(first_quad + q, last_quad()), group);
 }
@@ -133,17 +138,26 @@ void store_totals() {
         uint slot = i / LANE_QUADS * SUBGROUP_QUADS + lane_quad() + i % LANE_QUADS;
         if (lane_group() == 0) partials[gl_SubgroupID * TOKENS * SUBGROUP_QUADS + slot] = totals[i];
     }
+    if (HAS_NORM) REPEAT(t, TOKENS) {
+        float squares = subgroupAdd(x_squares[t]);
+        if (gl_SubgroupInvocationID == 0) partial_squares[gl_SubgroupID * TOKENS + t] = squares;
+    }
     barrier();
     uint slot = gl_LocalInvocationID.x, quad = gl_WorkGroupID.x * SUBGROUP_QUADS + slot % SUBGROUP_QUADS;
     if (slot >= TOKENS * SUBGROUP_QUADS) return;
-    vec4 total = load_bias(quad);
-    REPEAT(s, SUBGROUPS) total += partials[s * TOKENS * SUBGROUP_QUADS + slot];
-    store_quad(gl_WorkGroupID.y * TOKENS + slot / SUBGROUP_QUADS, quad, total);
+    vec4 biases = load_bias(quad), total = vec4(0);
+    float squares = 0;
+    REPEAT(s, SUBGROUPS) {
+        total += partials[s * TOKENS * SUBGROUP_QUADS + slot];
+        if (HAS_NORM) squares += partial_squares[s * TOKENS + slot / SUBGROUP_QUADS];
+    }
+    store_quad(gl_WorkGroupID.y * TOKENS + slot / SUBGROUP_QUADS, quad, total * norm_factor(squares) + biases);
 }
 
 void main() {
     const uint STRIDE = SUBGROUPS * STEP_GROUPS;
     REPEAT(i, TOKENS * LANE_QUADS) totals[i] = vec4(0);
+    REPEAT(t, TOKENS) x_squares[t] = 0;
     if (gl_SubgroupInvocationID < 8) x_tiles[gl_SubgroupID * TILE + ZEROS + gl_SubgroupInvocationID] = uvec2(0);
     [[dont_unroll]] for (uint first = first_group(); first < end_group(); first += STRIDE) {
         uint start = first + gl_SubgroupID * STEP_GROUPS;

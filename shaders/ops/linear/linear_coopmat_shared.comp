@@ -4,6 +4,7 @@
 #version 450
 #include "matrices.glsl"
 #include "common.glsl"
+#define RESIDUAL_ID 16
 #include "product.glsl"
 
 layout(constant_id = 15) const uint STEP_GROUPS = 1;  // the groups in a tile

@@ -6,7 +6,9 @@
 #extension GL_KHR_shader_subgroup_arithmetic : require
 #endif
 #include "common.glsl"
+#define RESIDUAL_ID 13
 #include "product.glsl"
+#include "prologue.glsl"
 
 layout(constant_id = 9) const uint TOKENS = 1;
 layout(constant_id = 10) const uint QUADS = 8;
@@ -17,9 +19,10 @@ layout(constant_id = 12) const bool PREFETCH = false;  // the next quad is loade
 #include "runs.glsl"
 
 shared vec4 partials[PARTIALS * QUADS * TOKENS];
+shared float partial_squares[HAS_NORM ? PARTIALS * TOKENS : 1];
 
 float xs[TOKENS * 32];
-float x_sums[TOKENS];
+float x_sums[TOKENS], x_squares[TOKENS];
 
 #ifdef SUBGROUPS
 uint partial_count() { return gl_NumSubgroups; }
@@ -28,24 +31,35 @@ void add_partial(uint slot, vec4 values, bool first) {
     uint at = gl_SubgroupID * QUADS * TOKENS + slot;
     if (subgroupElect()) partials[at] = first ? values : partials[at] + values;
 }
+void store_squares(uint t) {
+    float total = subgroupAdd(x_squares[t]);
+    if (subgroupElect()) partial_squares[gl_SubgroupID * TOKENS + t] = total;
+}
 #else
 uint partial_count() { return THREADS; }
 void add_partial(uint slot, vec4 values, bool first) {
     uint at = gl_LocalInvocationID.x * QUADS * TOKENS + slot;
     partials[at] = first ? values : partials[at] + values;
 }
+void store_squares(uint t) { partial_squares[gl_LocalInvocationID.x * TOKENS + t] = x_squares[t]; }
 #endif
 
-void load_x(uint group) {
+void load_x(uint group, bool in_range) {
     REPEAT(t, TOKENS) {
+        uint token = gl_WorkGroupID.y * TOKENS + t;
+        float squares = 0;
         x_sums[t] = 0;
         REPEAT(octet, 4) {
-            mat2x4 values = load_octet(gl_WorkGroupID.y * TOKENS + t, group * 4 + octet);
+            uint column = group * 32 + octet * 8;
+            mat2x4 values = HAS_NORM || GATE_FORMAT != FORMAT_NONE
+                                ? mat2x4(load_input(token, column, squares), load_input(token, column + 4, squares))
+                                : load_octet(token, group * 4 + octet);
             REPEAT(i, 8) {
                 xs[t * 32 + octet * 8 + i] = values[i / 4][i % 4];
                 x_sums[t] += values[i / 4][i % 4];
             }
         }
+        if (in_range) x_squares[t] += squares;
     }
 }
 
@@ -73,11 +87,12 @@ void multiply() {
 void main() {
     uint first_quad = gl_WorkGroupID.x * QUADS;
     uint steps = min(QUADS, last_quad() + 1 - first_quad);
+    REPEAT(t, TOKENS) x_squares[t] = 0;
     [[dont_unroll]] for (uint start = first_group(); start < end_group(); start += THREADS) {
         bool in_range = start + gl_LocalInvocationID.x < end_group();
         uint group = min(start + gl_LocalInvocationID.x, end_group() - 1);
         if (PREFETCH) load_quad(4, first_quad, group);
-        load_x(group);
+        load_x(group, in_range);
         [[dont_unroll]] for (uint step = 0; step < steps; step++) {
             if (PREFETCH) REPEAT(r, 4) move_run(r, 4 + r);
             uint ahead = step + uint(PREFETCH);
@@ -86,11 +101,16 @@ void main() {
             REPEAT(t, TOKENS) add_partial(step * TOKENS + t, in_range ? sums[t] : vec4(0), start == first_group());
         }
     }
+    if (HAS_NORM) REPEAT(t, TOKENS) store_squares(t);
     barrier();
     for (uint slot = gl_LocalInvocationID.x; slot < steps * TOKENS; slot += THREADS) {
         uint quad = first_quad + slot / TOKENS;
         vec4 total = vec4(0);
-        for (uint partial = 0; partial < partial_count(); partial++) total += partials[partial * QUADS * TOKENS + slot];
-        store_quad(gl_WorkGroupID.y * TOKENS + slot % TOKENS, quad, total + load_bias(quad));
+        float squares = 0;
+        for (uint partial = 0; partial < partial_count(); partial++) {
+            total += partials[partial * QUADS * TOKENS + slot];
+            if (HAS_NORM) squares += partial_squares[partial * TOKENS + slot % TOKENS];
+        }
+        store_quad(gl_WorkGroupID.y * TOKENS + slot % TOKENS, quad, total * norm_factor(squares) + load_bias(quad));
     }
 }

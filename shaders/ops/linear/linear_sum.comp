@@ -1,4 +1,4 @@
-// The reduction of split-K: adds the splits' partial results, always in the same order, and the bias.
+// The reduction of split-K: adds the splits' partial results, always in the same order, the bias and the residual.
 // Grid: (quads / THREADS, tokens).
 #version 450
 #include "common.glsl"
@@ -12,10 +12,13 @@ layout(push_constant) uniform Parameters {
     uint result_stride;
     uint bias_format;
     bool has_bias;
+    uint residual_offset, residual_stride;
 } p;
 
 #define RESULTS_ID 2
 #define RESULTS_BINDING 1
+#define RESIDUAL_ID 4
+#define RESIDUAL_BINDING 3
 #include "results.glsl"
 
 layout(binding = 0) readonly buffer Partials { vec4 partials[]; };  // [split, token, quad]

@@ -3,6 +3,7 @@
 // Grid: (rows / ROWS, tokens / TOKENS, splits).
 #version 450
 #include "common.glsl"
+#define RESIDUAL_ID 12
 #include "product.glsl"
 
 layout(constant_id = 9) const uint ROWS = 64;

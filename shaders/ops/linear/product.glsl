@@ -1,6 +1,7 @@
-// What the product kernels share: result[token, row] = dot(weights[row, :], x[token, :]) + bias[row].
+// What the product kernels share: result[token, row] = dot(weights[row, :], x[token, :]) + bias[row] + residual.
 // The rows of x start on 16 bytes and hold whole groups (see layout.glsl for the words).
 // Split-K: workgroups along z take p.split_groups groups each, and write partial results for linear_sum.comp to add.
+// The including shader defines RESIDUAL_ID, the first constant id after its own. prologue.glsl's follow that.
 #ifndef VKATTN_LINEAR_PRODUCT
 #define VKATTN_LINEAR_PRODUCT
 
@@ -15,6 +16,9 @@ layout(push_constant) uniform Parameters {
     bool has_bias, has_token_scales;
     float weight_prescale, weight_unscale;  // the power of two that fits weights in fp16, and its inverse
     uint zero;  // 0, but opaque to the compiler: see in_register
+    uint residual_offset, residual_stride;
+    uint norm_offset, gate_offset, gate_stride;
+    float inverse_depth, eps;
 } p;
 
 #define LAYOUT_ID 2
@@ -22,6 +26,9 @@ layout(push_constant) uniform Parameters {
 #define X_BINDING 1
 #define RESULTS_ID 7
 #define RESULTS_BINDING 2
+#define RESIDUAL_BINDING 5
+#define PROLOGUE_ID RESIDUAL_ID + 1
+#define PROLOGUE_BINDING 6
 #include "activations.glsl"
 #include "layout.glsl"
 #include "results.glsl"

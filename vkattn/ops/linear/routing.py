@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 from vkattn.core import matrix_order, tuning
 from vkattn.core.choosing import Candidate, Chooser
+from vkattn.core.copy import dense
 from vkattn.core.matrices import matrix_shape
 from vkattn.core.tensor import Tensor
+from vkattn.dtypes import FLOAT32
 from vkattn.ops.linear import noshuffle
 from vkattn.ops.linear.known_values import gives_known_values
+from vkattn.ops.linear.launchers import Prologue
 from vkattn.ops.linear.plan.fragments import fragment_constants
 from vkattn.ops.linear.plan.plans import Hardware, LinearPlan, LinearProblem, families_for, plans, tuning_key
 from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES
@@ -17,13 +20,22 @@ from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
 
 
-def run(x: Tensor, w: QuantizedWeight, bias: Tensor | None, out: Tensor, kernel: str) -> None:
-    """`out = x @ w.T + bias`, for dense x [tokens, in], bias [out] and out [tokens, out]."""
+def run(
+    x: Tensor,
+    w: QuantizedWeight,
+    bias: Tensor | None,
+    out: Tensor,
+    kernel: str,
+    prologue: Prologue,
+    residual: Tensor | None,
+) -> None:
+    """`out = prologue(x) @ w.T + bias + residual`, for x [tokens, in] and out [tokens, out] of dense rows."""
     if kernel.startswith("noshuffle"):
-        noshuffle.multiply(x, w, bias, out, images=kernel == "noshuffle_image")
+        noshuffle.multiply(dense(x), w, bias, out, images=kernel == "noshuffle_image")
     else:
-        problem = LinearProblem(w.format, *w.shape, x.shape[0], x.dtype)
-        _CHOOSER.run(w.device, problem, kernel, lambda plan: run_plan(plan, x, w.pieces, bias, out))
+        dtype = out.dtype if out.dtype.itemsize > x.dtype.itemsize else x.dtype
+        problem = LinearProblem(w.format, *w.shape, x.shape[0], dtype if prologue.is_empty else FLOAT32)
+        _CHOOSER.run(w.device, problem, kernel, lambda plan: run_plan(plan, x, w.pieces, bias, out, prologue, residual))
 
 
 def candidates(device: Device, problem: LinearProblem) -> tuple[str, list[tuning.Choice]]:

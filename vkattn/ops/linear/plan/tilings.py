@@ -36,7 +36,7 @@ class LinearProblem(NamedTuple):
     rows: int
     depth: int
     tokens: int
-    dtype: DType  # of x and the result
+    dtype: DType  # the widest of x and the result
 
     @property
     def groups(self) -> int:
@@ -96,6 +96,7 @@ class LinearTiling:
     other_loops: int  # those outside the main loop
     half_tokens: bool = False  # it takes x in fp16 only
     subgroup_size: int | None = None
+    has_prologue: bool = False  # it can apply a norm and a gate to x itself
 
     def loops(self, groups: int) -> int:
         return ceil_div(groups, self.step_groups) * self.step_loops + self.other_loops
@@ -126,7 +127,7 @@ def _matvec(capabilities: Capabilities, choice: Choice, constants: dict[str, Sca
         shader, partials = "linear_matvec.subgroups", ceil_div(threads, capabilities.subgroup_size_range[0])
     constants |= {"TOKENS": tokens, "QUADS": quads, "PARTIALS": partials}
     reduction_loops = ceil_div(quads * tokens, threads) * (partials + 8) + 1
-    return LinearTiling(shader, constants, quads * QUAD, tokens, threads, quads + 2, reduction_loops)
+    return LinearTiling(shader, constants, quads * QUAD, tokens, threads, quads + 2, reduction_loops, has_prologue=True)
 
 
 def _tiled(choice: Choice, constants: dict[str, Scalar]) -> LinearTiling:
@@ -169,6 +170,7 @@ def _coopmat_matvec(hardware: Hardware, choice: Choice, constants: dict[str, Sca
         step_groups=choice["threads"] // hardware.lanes * hardware.step_groups,
         step_loops=1,
         other_loops=2 * QUAD,
+        has_prologue=True,
         subgroup_size=required_subgroup_size(hardware.capabilities),
     )
 
