@@ -33,6 +33,7 @@ struct View {
 #if ARRAYS == 1
 #define EACH_ARRAY(DO) DO(0)
 #define PROGRAM_FIRST_ID 17
+#define PROGRAM_ONLY_CONVERTS
 #else
 #define EACH_ARRAY(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
 #define PROGRAM_FIRST_ID 47

@@ -15,11 +15,12 @@ bool is_nan(float x) { return magnitude_bits(x) > INFINITY_BITS; }
 bool is_finite(float x) { return magnitude_bits(x) < INFINITY_BITS; }
 float with_sign_of(float x, float y) { return uintBitsToFloat(magnitude_bits(x) | (floatBitsToUint(y) & SIGN_BIT)); }
 
-// A GPU multiplies by an approximate reciprocal. One Newton step makes a quotient such as 6 / 3 exact.
+// A GPU multiplies by an approximate reciprocal. One Newton step makes a quotient such as 6 / 3 exact. That
+// needs a fused fma, which a CPU driver may lack; but its division is exact already, and the step then adds 0.
 float divide(float a, float b) {
     precise float shrink = abs(b) > 1e37 ? 0.0625 : 1;  // or the reciprocal would be flushed to 0
     precise float dividend = a * shrink, divisor = b * shrink;
-    precise float inverse = 1 / divisor, rough = dividend * inverse;
+    precise float inverse = 1 / divisor, rough = dividend / divisor;
     precise float refined = fma(fma(-rough, divisor, dividend), inverse, rough);
     return is_finite(refined) ? with_sign_of(refined, rough) : rough;
 }

@@ -5,7 +5,8 @@
 // then the result of each step. A step is `operation | a << 8 | b << 16 | c << 24`, where a, b and c number earlier
 // values. vkattn/core/expressions/program.py is the host's half of this.
 //
-// Define PROGRAM_FIRST_ID, the first of the constant ids that this takes, after all of the shader's own.
+// Define PROGRAM_FIRST_ID, the first of the constant ids that this takes, after all of the shader's own. Define
+// PROGRAM_ONLY_CONVERTS to leave out float arithmetic, which SwiftShader compiles even if no step uses it.
 #include "common.glsl"
 #include "elements.glsl"
 #include "functions.glsl"
@@ -122,7 +123,11 @@ uint result_of(uint operation, uint a, uint b, uint c) {
          : operation == OP_SELECT ? (a != 0 ? b : c)
          : operation == OP_TO_FLOAT ? floatBitsToUint(float(int(a)))
          : operation == OP_TO_INT ? (is_nan(x) ? 0 : x >= 2147483648.0 ? ~SIGN_BIT : uint(int(max(x, -2147483648.0))))
+#ifdef PROGRAM_ONLY_CONVERTS
+         : 0;
+#else
          : floatBitsToUint(float_result(operation, x, y));
+#endif
 }
 
 uint run_program(uint inputs[MOST_INPUTS]) {
