@@ -20,7 +20,8 @@ from vkattn.bench.subject import Trial
 from vkattn.bench.work import Attention, Linear, Work
 from vkattn.dtypes import HostArray
 
-_TYPES = {"F32": 0, "F16": 1, "Q5_1": 7, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14}
+_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8, "Q2_K": 10, "Q3_K": 11}
+_TYPES |= {"Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "IQ4_NL": 20, "IQ4_XS": 23, "BF16": 30}
 _FP32_SUMS = 10
 _MOST_NODES = 4096
 _Logger = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)

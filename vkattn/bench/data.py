@@ -8,9 +8,9 @@ import numpy as np
 
 from vkattn import reference
 from vkattn.bench.work import Attention, Linear, Step, Stream, Work
-from vkattn.dtypes import FLOAT16, FLOAT32, HostArray
+from vkattn.dtypes import FLOAT16, HostArray
 from vkattn.errors import UnsupportedError
-from vkattn.ops.linear.formats import BLOCK_FORMATS
+from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS
 from vkattn.reference import TOLERANCES, relative_error
 
 # Takes a result, and gives its relative L2 error on the sampled rows.
@@ -26,6 +26,13 @@ _SCALES = {
     "Q6_K": {208: 1.5e-5},
     "Q5_1": {0: 2e-3, 2: -3.1e-2},
     "Q8_0": {0: 3e-4},
+    "Q2_K": {80: 1.5e-3, 82: 2.2e-3},
+    "Q3_K": {108: 4.5e-4},
+    "IQ4_XS": {0: 1.6e-5},
+    "IQ4_NL": {0: 3e-4},
+    "Q4_0": {0: 4.3e-3},
+    "Q4_1": {0: 4e-3, 2: -3e-2},
+    "Q5_0": {0: 2.2e-3},
 }
 
 
@@ -95,8 +102,8 @@ def linear_data(work: Linear) -> LinearData:
 @functools.lru_cache(maxsize=2)
 def _random_rows(format: str, depth: int) -> tuple[HostArray, HostArray]:
     """Rows of random blocks, and their weights."""
-    if format not in _SCALES:
-        weights = (0.02 * normal(4, (_DISTINCT_ROWS, depth), "float32")).astype(FLOAT16 if format == "F16" else FLOAT32)
+    if format in FLOAT_FORMATS:
+        weights = (0.02 * normal(4, (_DISTINCT_ROWS, depth), "float32")).astype(FLOAT_FORMATS[format])
         return weights.view(np.uint8), weights.astype(np.float64)
     try:
         import gguf

@@ -170,9 +170,15 @@ def _q5_k_rows(sizes: Sizes) -> Iterator[Row]:
 
 
 def _format_rows(sizes: Sizes) -> Iterator[Row]:
-    for format in [format for format in BLOCK_FORMATS if format != "Q5_K"]:
-        for work in _linears(sizes, format, (sizes.linear_tokens[0], sizes.linear_tokens[-1])):
-            yield Row(f"{work.format}, {_linear_title(work)}", _versus(work, GGML), goal=1.2)
+    """Only some formats are timed on both shapes, to keep the group short."""
+    both_shapes = ("Q4_K", "Q6_K", "Q5_1", "Q8_0", "F16", "F32")
+    token_counts = (sizes.linear_tokens[0], sizes.linear_tokens[-1])
+    for format in both_shapes:
+        for work in _linears(sizes, format, token_counts):
+            yield Row(f"{format}, {_linear_title(work)}", _versus(work, GGML), goal=1.2)
+    for format in [format for format in BLOCK_FORMATS if format not in ("Q5_K", *both_shapes)]:
+        for work in (Linear(format, *sizes.matrix, tokens) for tokens in token_counts):
+            yield Row(f"{format}, {_linear_title(work)}", _versus(work, GGML), floor=1.0, goal=1.3)
 
 
 def _streaming_rows(sizes: Sizes) -> Iterator[Row]:

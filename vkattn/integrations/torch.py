@@ -12,15 +12,14 @@ from vkattn import QuantizedWeight, Tensor, linear, scaled_dot_product_attention
 from vkattn.core.arrays import DeviceLike, as_array
 from vkattn.core.host_arrays import to_torch
 from vkattn.core.torch_calls import autocast, forward_only
-from vkattn.dtypes import FLOAT16, FLOAT32, HOST_FLOATS, HostArray
+from vkattn.dtypes import FLOAT32, HOST_FLOATS, HostArray
 from vkattn.errors import InvalidArgumentError, MissingLibraryError, UnsupportedError
 from vkattn.integers import spans
-from vkattn.ops.linear.formats import BLOCK_FORMATS
+from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS
 
 __all__ = ["QuantizedLinear", "scaled_dot_product_attention"]
 
-_FLOAT_FORMATS = {"F16": FLOAT16, "F32": FLOAT32}
-_GGUF_QUANTIZES = ("Q8_0", "Q5_1")
+_GGUF_QUANTIZES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 _COLUMNS_AT_ONCE = 512
 
 
@@ -51,7 +50,7 @@ class QuantizedLinear(torch.nn.Module):
     def from_linear(
         cls, layer: torch.nn.Linear, format: str = "Q8_0", device: DeviceLike | None = None
     ) -> QuantizedLinear:
-        """Convert a layer to "F32" or "F16", or with the `gguf` package, to "Q8_0" or "Q5_1"."""
+        """Convert a layer to "F32", "F16" or "BF16", or with `gguf`, to "Q8_0", "Q5_1", "Q5_0", "Q4_1" or "Q4_0"."""
         if not isinstance(getattr(layer, "weight", None), torch.Tensor) or not hasattr(layer, "bias"):
             raise InvalidArgumentError(f"layer is {type(layer).__name__}; pass a torch.nn.Linear")
         return cls(_converted(_matrix("layer.weight", layer.weight), format, device), layer.bias)
@@ -117,12 +116,12 @@ def _matrix(name: str, value: Any) -> HostArray:
 
 
 def _converted(values: HostArray, format: str, device: DeviceLike | None) -> QuantizedWeight:
-    if not isinstance(format, str) or format not in (*_GGUF_QUANTIZES, *_FLOAT_FORMATS):
+    if not isinstance(format, str) or format not in (*_GGUF_QUANTIZES, *FLOAT_FORMATS):
         raise InvalidArgumentError(
-            f"format is {format!r}; from_linear makes {', '.join((*_GGUF_QUANTIZES, *_FLOAT_FORMATS))}. "
+            f"format is {format!r}; from_linear makes {', '.join((*_GGUF_QUANTIZES, *FLOAT_FORMATS))}. "
             "Load the others from a GGUF file with QuantizedWeight.from_gguf"
         )
-    data = values.astype(_FLOAT_FORMATS[format], copy=False) if format in _FLOAT_FORMATS else _quantize(values, format)
+    data = values.astype(FLOAT_FORMATS[format], copy=False) if format in FLOAT_FORMATS else _quantize(values, format)
     return QuantizedWeight.from_bytes(data, values.shape, format, device)
 
 
@@ -137,8 +136,8 @@ def _quantize(values: HostArray, format: str) -> Any:
 
 
 def _replacement(weight: QuantizedWeight, values: HostArray) -> QuantizedWeight:
-    """`values` in the format of `weight`. Nothing here makes the K formats, so those only take their own values."""
-    if weight.format not in _FLOAT_FORMATS:
+    """`values` in the format of `weight`. Nothing here makes K or IQ formats, which only take their own values."""
+    if weight.format not in FLOAT_FORMATS:
         can_quantize = weight.format in _GGUF_QUANTIZES
         rounding = 1e-5 if can_quantize else 2.5 / 2 ** BLOCK_FORMATS[weight.format].bits
         if values.shape == weight.shape and _are_close(weight, values, rounding):
@@ -163,7 +162,7 @@ def _are_close(weight: QuantizedWeight, values: HostArray, relative_error: float
 def _dequantized(weight: QuantizedWeight) -> HostArray:
     """Its product with the identity, in the kernel that keeps to fp32."""
     rows, depth = weight.shape
-    values = np.empty((rows, depth), _FLOAT_FORMATS.get(weight.format, FLOAT32))
+    values = np.empty((rows, depth), FLOAT_FORMATS.get(weight.format, FLOAT32))
     with weight.device.unobserved():
         for first, count in spans(depth, _COLUMNS_AT_ONCE):
             values[:, first : first + count] = linear(np.eye(count, depth, first, FLOAT32), weight, kernel="tiled").T

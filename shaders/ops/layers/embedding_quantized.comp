@@ -28,6 +28,7 @@ void main() {
     if (row >= p.rows) return;
     [[dont_unroll]] for (uint group = invocation() % p.row_threads; group < p.steps; group += p.row_threads) {
         load_run(0, row, group);
+        expand_run(0);
         REPEAT(v, 32 / WIDTH) {
             vec2 scales = scale_and_min(0, v * WIDTH * SUBBLOCKS / 32);
             mat2x4 vector = mat2x4(0);

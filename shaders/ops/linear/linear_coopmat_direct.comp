@@ -76,6 +76,7 @@ void stage_x() {
 }
 
 void decode(uint octet) {
+    if (octet == 0) REPEAT(run, LANE_RUNS) expand_run(run);
     if (octet == 0) REPEAT(run, LANE_RUNS) REPEAT(sub, SUBBLOCKS) scales[run * SUBBLOCKS + sub] = fp16_scales(run, sub);
     REPEAT(run, LANE_RUNS) REPEAT(i, 4) {
         octet_pairs[run * 4 + i] = dequantize_pair(run, octet * 4 + i, scales[run * SUBBLOCKS + octet * SUBBLOCKS / 4]);

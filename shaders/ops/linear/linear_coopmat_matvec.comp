@@ -164,6 +164,7 @@ void main() {
         load(start);
         stage_x();
         bool in_range = psc(groups) % STRIDE == 0 || start + lane_group() < psc(groups);
+        REPEAT(run, LANE_RUNS) expand_run(run);
         clear_acc();
         multiply(0);
         multiply(1);

@@ -43,6 +43,7 @@ void stage_tiles() {
     REPEAT(run, RUNS) {
         uint index = run * THREADS + gl_LocalInvocationID.x;
         if (index >= ROWS * STEP_GROUPS) continue;
+        expand_run(run);
         REPEAT(sub, SUBBLOCKS) {
             Fp16Scales scales = fp16_scales(run, sub);
             REPEAT(o, 4 / SUBBLOCKS) {

@@ -22,7 +22,7 @@ shared vec4 partials[PARTIALS * QUADS * TOKENS];
 shared float partial_squares[HAS_NORM ? PARTIALS * TOKENS : 1];
 
 float xs[TOKENS * 32];
-float x_sums[TOKENS], x_squares[TOKENS];
+float x_sums[TOKENS * SUBBLOCKS], x_squares[TOKENS];
 
 #ifdef SUBGROUPS
 uint partial_count() { return gl_NumSubgroups; }
@@ -48,7 +48,7 @@ void load_x(uint group, bool in_range) {
     REPEAT(t, TOKENS) {
         uint token = gl_WorkGroupID.y * TOKENS + t;
         float squares = 0;
-        x_sums[t] = 0;
+        REPEAT(sub, SUBBLOCKS) x_sums[t * SUBBLOCKS + sub] = 0;
         REPEAT(octet, 4) {
             uint column = group * 32 + octet * 8;
             mat2x4 values = HAS_NORM || GATE_FORMAT != FORMAT_NONE
@@ -56,7 +56,7 @@ void load_x(uint group, bool in_range) {
                                 : load_octet(token, group * 4 + octet);
             REPEAT(i, 8) {
                 xs[t * 32 + octet * 8 + i] = values[i / 4][i % 4];
-                x_sums[t] += values[i / 4][i % 4];
+                x_sums[t * SUBBLOCKS + octet * SUBBLOCKS / 4] += values[i / 4][i % 4];
             }
         }
         if (in_range) x_squares[t] += squares;
@@ -67,6 +67,7 @@ vec4 sums[TOKENS];
 
 // Scales each dot product and not each weight: Σ (scale × code − minimum) × x = scale × Σ code × x − minimum × Σ x.
 void multiply() {
+    REPEAT(r, 4) expand_run(r);
     REPEAT(t, TOKENS) sums[t] = vec4(0);
     REPEAT(sub, SUBBLOCKS) {
         vec4 dots[TOKENS];
@@ -79,7 +80,9 @@ void multiply() {
         }
         REPEAT(r, 4) {
             vec2 scales = scale_and_min(r, sub);
-            REPEAT(t, TOKENS) sums[t][r] += scales.x * dots[t][r] - (HAS_MINIMUM ? scales.y * x_sums[t] : 0);
+            REPEAT(t, TOKENS) {
+                sums[t][r] += scales.x * dots[t][r] - (HAS_MINIMUM ? scales.y * x_sums[t * SUBBLOCKS + sub] : 0);
+            }
         }
     }
 }

@@ -41,28 +41,51 @@ uint four_codes(uint block, uint u, uint t) {
         return field_of_bytes(block + u / 4 * 64 + u % 2 * 32 + t, u / 2 % 2 * 4, 4) |
                field_of_bytes(block + 128 + u / 4 * 32 + t, u % 4 * 2, 2) << 4;
     }
-    if (FORMAT == Q5_1) {
-        uint fifth_bits = (word_at(block + 4) >> t) & 15u;
-        return field_of_bytes(block + 8 + t % 16, t / 16 * 4, 4) | ((fifth_bits * 0x00204081u) & 0x01010101u) << 4;
+    if (FORMAT == Q2_K) return field_of_bytes(block + 16 + u / 4 * 32 + t, u % 4 * 2, 2);
+    if (FORMAT == Q3_K) {
+        return field_of_bytes(block + 32 + u / 4 * 32 + t, u % 4 * 2, 2) | field_of_bytes(block + t, u, 1) << 2;
     }
-    return word_at(block + 2 + t) ^ 0x80808080u;
+    if (FORMAT == Q8_0) return word_at(block + 2 + t) ^ 0x80808080u;
+    // The others end with 16 bytes for each group, in which columns t and t + 16 share a byte.
+    uint nibbles = block + p.block_bytes - (BLOCK_GROUPS - u) * 16;
+    uint codes = field_of_bytes(nibbles + t % 16, t / 16 * 4, 4);
+    if (BITS != 5) return codes;
+    uint fifth_bits = (word_at(nibbles - 4) >> t) & 15u;
+    return codes | ((fifth_bits * 0x00204081u) & 0x01010101u) << 4;
 }
 
-uint read_block_scales(uint block) { return FORMAT == Q6_K ? half_at(block + 208) : word_at(block); }
+uint read_block_scales(uint block) {
+    if (FORMAT == Q2_K) return word_at(block + 80);
+    if (FORMAT == Q3_K) return half_at(block + 108);
+    if (FORMAT == Q6_K) return half_at(block + 208);
+    return FORMAT == IQ4_XS ? half_at(block) : word_at(block);
+}
+
+// A 6-bit scale that is stored plus 32, in two parts, as a signed byte.
+uint signed_scale(uint low, uint high) { return (low % 16 + high % 4 * 16 - 32) & 255u; }
+
+uint q3_k_scale(uint block, uint i) {
+    return signed_scale(byte_at(block + 96 + i % 8) >> (i / 8 * 4), byte_at(block + 104 + i % 4) >> (i / 4 * 2));
+}
 
 uint read_group_scales(uint block, uint u) {
-    if (FORMAT == Q8_0) return half_at(block);
+    if (SCALE_ONLY) return half_at(block);
+    if (FORMAT == Q2_K) return half_at(block + u * 2);
+    if (FORMAT == Q3_K) return q3_k_scale(block, u * 2) | q3_k_scale(block, u * 2 + 1) << 8;
     if (FORMAT == Q6_K) return half_at(block + 192 + u * 2);
+    if (FORMAT == IQ4_XS) return signed_scale(word_at(block + 4) >> (u * 4), half_at(block + 2) >> (u * 2));
     uint first = byte_at(block + 4 + u % 4), second = byte_at(block + 8 + u % 4), third = byte_at(block + 12 + u % 4);
     if (u < 4) return first % 64 | second % 64 << 8;
     return (third % 16 + first / 64 * 16) | (third / 16 + second / 64 * 16) << 8;
 }
 
-uint words[BITS];
+uint words[STORED_BITS];
 
 void write_pair(uint pair, uint codes) {
-    if (pair < WHOLE_PAIRS) words[pair / CODES_PER_HALF % BITS] |= codes << (pair % CODES_PER_HALF * BITS);
-    else REPEAT(w, BITS) words[w] |= (codes & spare_mask(pair, w)) << spare_shift(pair, w);
+    uint word = pair / CODES_PER_HALF, shift = pair % CODES_PER_HALF * BITS;
+    if (HAS_CODE_TABLE) REPEAT(w, STORED_BITS) words[w] |= ((codes >> w) & both_halves(1)) << (shift + word);
+    else if (pair < WHOLE_PAIRS) words[word % STORED_BITS] |= codes << shift;
+    else REPEAT(w, STORED_BITS) words[w] |= (codes & spare_mask(pair, w)) << spare_shift(pair, w);
 }
 
 void gather_codes(uint block, uint u) {
@@ -74,8 +97,8 @@ void gather_codes(uint block, uint u) {
 }
 
 void gather_unquantized(uint row, uint group) {
-    uint first = group * BITS * 4;
-    REPEAT(i, BITS * 2) {
+    uint first = group * STORED_BITS * 4;
+    REPEAT(i, STORED_BITS * 2) {
         if (first + i * 2 < p.row_bytes) words[i / 2] |= half_at(row * p.row_bytes + first + i * 2) << (i % 2 * 16);
     }
 }
@@ -85,20 +108,23 @@ void main() {
     uint quad = p.first_quad + gl_WorkGroupID.y;
     if (group >= p.groups) return;
     Address address = address_of(quad, group);
-    uint group_scales = 0;
+    uint block_scales = 0, group_scales = 0;
     [[dont_unroll]] for (uint r = 0; r < 4; r++) {
         uint row = quad * 4 + r, block = row * p.row_bytes + group / BLOCK_GROUPS * p.block_bytes;
-        uint block_scales = 0;
-        group_scales >>= 16;
-        REPEAT(w, BITS) words[w] = 0;
+        uint block_slot = r % BLOCK_SCALE_ROWS, group_slot = r % GROUP_SCALE_ROWS;
+        if (block_slot == 0) block_scales = 0;
+        if (group_slot == 0) group_scales = 0;
+        REPEAT(w, STORED_BITS) words[w] = 0;
         if (row < p.rows) {
             if (UNQUANTIZED) gather_unquantized(row, group);
             else gather_codes(block, u);
-            if (HAS_BLOCK_SCALES) block_scales = read_block_scales(block);
-            if (HAS_GROUP_SCALES) group_scales |= read_group_scales(block, u) << 16;
+            if (HAS_BLOCK_SCALES) block_scales |= read_block_scales(block) << (block_slot * 32 / BLOCK_SCALE_ROWS);
+            if (HAS_GROUP_SCALES) group_scales |= read_group_scales(block, u) << (group_slot * 32 / GROUP_SCALE_ROWS);
         }
-        REPEAT(w, BITS) weights[(address.codes + w * address.word_stride) * 4 + r] = words[w];
-        if (HAS_BLOCK_SCALES && u == 0) weights[address.block_scales * 4 + r] = block_scales;
-        if (HAS_GROUP_SCALES && r % 2 == 1) weights[address.group_scales * 2 + r / 2] = group_scales;
+        REPEAT(w, STORED_BITS) weights[(address.codes + w * address.word_stride) * 4 + r] = words[w];
+        if (HAS_BLOCK_SCALES && u == 0 && block_slot == BLOCK_SCALE_ROWS - 1) {
+            weights[block_scales_word(address, r)] = block_scales;
+        }
+        if (HAS_GROUP_SCALES && group_slot == GROUP_SCALE_ROWS - 1) weights[group_scales_word(address, r)] = group_scales;
     }
 }

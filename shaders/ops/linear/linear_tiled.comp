@@ -42,6 +42,7 @@ void stage_tiles() {
     REPEAT(run, RUNS) {
         uint index = run * THREADS + gl_LocalInvocationID.x;
         if (index >= ROWS) continue;
+        expand_run(run);
         REPEAT(sub, SUBBLOCKS) {
             vec2 scales = scale_and_min(run, sub);
             REPEAT(v, 8 / SUBBLOCKS) {

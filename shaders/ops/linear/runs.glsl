@@ -3,6 +3,7 @@
 // below would spill.
 #ifndef VKATTN_LINEAR_RUNS
 #define VKATTN_LINEAR_RUNS
+#include "code_table.glsl"
 #include "fp16.glsl"
 #include "layout.glsl"
 
@@ -12,7 +13,7 @@ layout(binding = 0) readonly buffer WeightVectors { uvec4 weight_vectors[]; };
 
 uint run_words[RUNS * BITS];
 uint run_block_scales[RUNS];
-uint run_group_scales[RUNS];  // of two rows: the next array says where this run's 16 bits are
+uint run_group_scales[RUNS];  // of several rows: the next array says where this run's bits are
 uint run_scales_shift[RUNS];
 
 // load_words and load_quad fill the four runs from `run` on, one for each row of a quad.
@@ -23,17 +24,21 @@ void load_words(uint run, Address address, uint first, uint count) {
     }
 }
 
+uint scales_shift(uint r) { return r % GROUP_SCALE_ROWS * (32 / GROUP_SCALE_ROWS); }
+
 void load_quad(uint run, uint quad, uint group) {
     Address address = address_of(quad, group);
     uvec4 block_scales = uvec4(0);
     uvec2 group_scales = uvec2(0);
-    if (HAS_BLOCK_SCALES) block_scales = weight_vectors[address.block_scales];
-    if (HAS_GROUP_SCALES) group_scales = weight_pairs[address.group_scales];
-    load_words(run, address, 0, BITS);
+    if (HAS_BLOCK_SCALES && BLOCK_SCALE_ROWS == 1) block_scales = weight_vectors[address.block_scales];
+    if (HAS_BLOCK_SCALES && BLOCK_SCALE_ROWS == 2) block_scales = weight_pairs[address.block_scales].xxyy;
+    if (HAS_GROUP_SCALES && GROUP_SCALE_ROWS == 2) group_scales = weight_pairs[address.group_scales];
+    if (HAS_GROUP_SCALES && GROUP_SCALE_ROWS == 4) group_scales = uvec2(weights[address.group_scales]);
+    load_words(run, address, 0, STORED_BITS);
     REPEAT(r, 4) {
         run_block_scales[run + r] = block_scales[r];
         run_group_scales[run + r] = group_scales[r / 2];
-        run_scales_shift[run + r] = r % 2 * 16;
+        run_scales_shift[run + r] = scales_shift(r);
     }
 }
 
@@ -41,36 +46,45 @@ void load_run(uint run, uint row, uint group) {
     Address address = address_of(row / 4, group);
     uint r = row % 4;
     run_block_scales[run] = run_group_scales[run] = 0;
-    if (HAS_BLOCK_SCALES) run_block_scales[run] = weights[address.block_scales * 4 + r];
-    if (HAS_GROUP_SCALES) run_group_scales[run] = weights[address.group_scales * 2 + r / 2];
-    run_scales_shift[run] = r % 2 * 16;
-    REPEAT(w, BITS) run_words[run * BITS + w] = weights[(address.codes + w * address.word_stride) * 4 + r];
+    if (HAS_BLOCK_SCALES) run_block_scales[run] = weights[block_scales_word(address, r)];
+    if (HAS_GROUP_SCALES) run_group_scales[run] = weights[group_scales_word(address, r)];
+    run_scales_shift[run] = scales_shift(r);
+    REPEAT(w, STORED_BITS) run_words[run * BITS + w] = weights[(address.codes + w * address.word_stride) * 4 + r];
 }
 
 void move_run(uint to, uint from) {
-    REPEAT(w, BITS) run_words[to * BITS + w] = run_words[from * BITS + w];
+    REPEAT(w, STORED_BITS) run_words[to * BITS + w] = run_words[from * BITS + w];
     run_block_scales[to] = run_block_scales[from];
     run_group_scales[to] = run_group_scales[from];
     run_scales_shift[to] = run_scales_shift[from];
 }
 
-// A weight is scale * (code - CODE_ZERO) - minimum.
-const uint CODE_ZERO = FORMAT == Q6_K ? 32 : FORMAT == Q8_0 ? 128 : 0;
-const bool HAS_MINIMUM = FORMAT == Q4_K || FORMAT == Q5_K || FORMAT == Q5_1;
-const uint SUBBLOCKS = FORMAT == Q6_K ? 2 : 1;  // in a run: each has its own scale
+// Call this once for each loaded run, before its codes are read. It is not part of loading, as it would make a
+// prefetch wait for memory.
+void expand_run(uint run) {
+    if (!HAS_CODE_TABLE) return;
+    uvec4 planes;
+    uint codes[8];
+    REPEAT(w, 4) planes[w] = run_words[run * BITS + w % BITS];
+    look_up(planes, p.zero, codes);
+    REPEAT(w, 8) run_words[run * BITS + w % BITS] = codes[w];
+}
 
-// (scale, minimum) of the run's sub-block `sub`. This is all that differs between the formats once they are repacked.
+// A weight is scale * (code - CODE_ZERO) - minimum.
+const bool HAS_MINIMUM = FORMAT == Q2_K || FORMAT == Q4_K || FORMAT == Q5_K || SCALE_AND_MINIMUM;
+const uint CODE_ZERO = HAS_MINIMUM || UNQUANTIZED ? 0 : 1u << (BITS - 1);
+const uint SUBBLOCKS = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K ? 2 : 1;  // in a run: each has its own scale
+
+// (scale, minimum) of the run's sub-block `sub`.
 vec2 scale_and_min(uint run, uint sub) {
+    if (UNQUANTIZED) return vec2(1, 0);
     uint bits = run_group_scales[run] >> run_scales_shift[run];
-    if (FORMAT == Q4_K || FORMAT == Q5_K) {
-        return unpack_fp16_exactly(run_block_scales[run]) * vec2(bits & 255u, (bits >> 8) & 255u);
-    }
-    if (FORMAT == Q6_K) {
-        return vec2(unpack_fp16_exactly(run_block_scales[run]).x * bitfieldExtract(int(bits), int(sub * 8), 8), 0);
-    }
-    if (FORMAT == Q5_1) return unpack_fp16_exactly(run_block_scales[run]) * vec2(1, -1);
-    if (FORMAT == Q8_0) return vec2(unpack_fp16_exactly(bits).x, 0);
-    return vec2(1, 0);
+    if (SCALE_ONLY) return vec2(unpack_fp16_exactly(bits).x, 0);
+    vec2 factors = unpack_fp16_exactly(run_block_scales[run] >> (BLOCK_SCALE_ROWS == 2 ? run_scales_shift[run] : 0));
+    if (SCALE_AND_MINIMUM) return factors * vec2(1, -1);
+    if (FORMAT == Q2_K) return factors * vec2((bits >> (sub * 8)) & 15u, (bits >> (sub * 8 + 4)) & 15u);
+    if (HAS_MINIMUM) return factors * vec2(bits & 255u, (bits >> 8) & 255u);
+    return vec2(factors.x * bitfieldExtract(int(bits), int(sub * 8), 8), 0);
 }
 
 const uint CODE_MASK = UNQUANTIZED ? 0 : (1u << (BITS % 32)) - 1;
@@ -92,6 +106,10 @@ float centered_code(uint run, uint column) {
     uint pair = column / 2;
     if (FORMAT == F32) return uintBitsToFloat(run_words[run * BITS + column % BITS]);
     if (FORMAT == F16) return unpackHalf2x16(run_words[run * BITS + pair % BITS])[column % 2];
+    if (FORMAT == BF16) {
+        uint halves = run_words[run * BITS + pair % BITS];
+        return uintBitsToFloat(column % 2 == 0 ? halves << 16 : halves & 0xFFFF0000u);
+    }
     bool whole = pair < WHOLE_PAIRS;
     uint word = whole ? run_words[run * BITS + pair / CODES_PER_HALF % BITS] : insert_spare_pair(0, run, pair);
     uint at = (whole ? pair % CODES_PER_HALF * BITS : 0) + column % 2 * 16;

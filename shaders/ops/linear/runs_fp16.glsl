@@ -1,8 +1,8 @@
 // Dequantizes runs to fp16 for the matrix units, a pair at a time, times p.weight_prescale to keep them in range.
 //
 // Codes become fp16 by a magic number: the lowest mantissa bit of 1024 is worth 1, so ORing a code in at bit s gives
-// exactly 1024 + code × 2^s. Two codes of 4 or 5 bits fit in the 10-bit mantissa, so one shift of a word serves two
-// pairs: the first has s = 0, and the second s = BITS.
+// exactly 1024 + code × 2^s. Several codes of up to 5 bits fit in the 10-bit mantissa, so one shift of a word serves
+// several pairs: the first has s = 0, the second s = BITS, and so on.
 #ifndef VKATTN_LINEAR_RUNS_FP16
 #define VKATTN_LINEAR_RUNS_FP16
 #include "runs.glsl"
@@ -39,13 +39,14 @@ Fp16Scales fp16_scales(uint run, uint sub) {
 
 f16vec2 dequantize_pair(uint run, uint pair, Fp16Scales scales) {
     if (FORMAT == F16) return unpackFloat2x16(run_words[run * BITS + pair % BITS]);
-    if (FORMAT == F32) {
+    if (UNQUANTIZED) {
         vec2 values = vec2(centered_code(run, pair * 2), centered_code(run, pair * 2 + 1));
         return unpackFloat2x16(pack_nearest(FORMAT_FP16, values * p.weight_prescale));
     }
     uint s = mantissa_shift(pair);
     f16vec2 codes = unpackFloat2x16(insert_pair(in_register(FP16_1024), run, pair));
     f16vec2 offsets = unpackFloat2x16(scales.offsets), factors = unpackFloat2x16(scales.scale_and_residual);
+    if (CODES_PER_MANTISSA > 2 && s > BITS) offsets.y -= float16_t((1024 >> (BITS % 16)) - (1024 >> s));
     precise f16vec2 centered = s == 0 ? codes - offsets.xx : fma(codes, f16vec2(1.0 / (1u << s)), -offsets.yy);
     return HAS_MINIMUM ? fma(centered, factors.xx, factors.yy) : centered * factors.xx;
 }

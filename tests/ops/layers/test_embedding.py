@@ -36,7 +36,7 @@ def test_ids_of_any_shape_and_type(ids):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format(device, format):
-    depth = {"F16": 77, "F32": 36, "Q8_0": 160, "Q5_1": 96}.get(format, 768)
+    depth = {"F16": 77, "BF16": 77, "F32": 36, "Q8_0": 160, "Q5_1": 96, "IQ4_NL": 96}.get(format, 768)
     weight, values = random_weight(device, format, 71, depth)
     ids = all_ids(71)
     assert_decoded(embedding(ids, weight), values[ids])

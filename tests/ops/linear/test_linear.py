@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from device_features import has, needs
-from quantized import FORMATS, dequantize, error, normal, q5_k_ones, random_blocks, random_weight
+from quantized import FORMATS, block_weights, dequantize, error, normal, q5_k_ones, random_blocks, random_weight
 
 import vkattn
 from vkattn import QuantizedWeight, linear
@@ -29,7 +29,7 @@ def kernels_of(device, call):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_with_every_bit_random(device, kernel, format):
-    depth = {"Q5_1": 608, "Q8_0": 96, "F16": 77, "F32": 45}.get(format, 768)
+    depth = {"Q8_0": 96, "F32": 45}.get(format) or {1: 77, 32: 608, 256: 768}[block_weights(format)]
     weight, values = random_weight(device, format, 44, depth)
     x, bias = normal(ROUTES[kernel], depth), normal(44) / 8
     assert error(linear(x, weight, bias, kernel=kernel), x @ values.T + bias) < (1e-5 if kernel == "tiled" else 5e-4)

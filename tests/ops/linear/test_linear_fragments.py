@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from device_features import needs
-from quantized import FORMATS, error, normal, random_weight
+from quantized import FORMATS, block_weights, error, normal, random_weight
 
 import vkattn
 from vkattn.core import matrix_order
@@ -39,7 +39,7 @@ def test_in_the_fragment_layout_of_this_driver(configuration, device, family, fo
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 2, 3, 13, 200])
 def test_the_first_plan_of_every_family(device, format, tokens):
-    rows, depth = (1001, 2304) if format.endswith("K") else (1000, 2336)
+    rows, depth = (1001, 2304) if block_weights(format) == 256 else (1000, 2336)
     weight, values = random_weight(device, format, rows, depth)
     x = normal(tokens, depth, dtype=np.float16 if tokens in (2, 13) else np.float32)
     hardware, problem = hardware_of(device), LinearProblem(format, rows, depth, tokens, x.dtype)

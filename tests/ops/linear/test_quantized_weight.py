@@ -17,7 +17,7 @@ def gguf_tensors(tmp_path):
     for format in FORMATS:
         writer.add_tensor(format, random_blocks(format, 12, 512), raw_dtype=gguf.GGMLQuantizationType[format])
     writer.add_tensor("norm", normal(64))
-    writer.add_tensor("old", np.zeros((4, 18), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+    writer.add_tensor("tiny", np.zeros((4, 50), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ1_S)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -39,8 +39,8 @@ def test_a_tensor_of_a_gguf_file(device, gguf_tensors, format):
 def test_gguf_tensors_that_are_refused(gguf_tensors):
     with pytest.raises(vkattn.InvalidArgumentError, match=r"'norm'.*shape is \(64,\)"):
         QuantizedWeight.from_gguf(gguf_tensors["norm"])
-    with pytest.raises(vkattn.InvalidArgumentError, match="'old'.*format is 'Q4_0'"):
-        QuantizedWeight.from_gguf(gguf_tensors["old"])
+    with pytest.raises(vkattn.InvalidArgumentError, match="'tiny'.*format is 'IQ1_S'"):
+        QuantizedWeight.from_gguf(gguf_tensors["tiny"])
     with pytest.raises(vkattn.InvalidArgumentError, match="tensor is memmap"):
         QuantizedWeight.from_gguf(gguf_tensors["F16"].data)
 
@@ -84,7 +84,7 @@ def test_weights_stay_near_their_size_in_the_file(device, format):
     before = device.statistics().bytes_in_use
     weight = QuantizedWeight.from_bytes(blocks, (rows, depth), format)
     device.synchronize()
-    assert blocks.nbytes <= weight.nbytes <= 1.03 * blocks.nbytes
+    assert blocks.nbytes <= weight.nbytes <= (1.04 if format == "Q3_K" else 1.03) * blocks.nbytes
     assert device.statistics().bytes_in_use - before <= 1.15 * blocks.nbytes
 
 

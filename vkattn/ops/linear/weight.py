@@ -14,12 +14,10 @@ from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import HostArray
 from vkattn.errors import ArgumentTypeError, InvalidArgumentError, OutOfMemoryError
 from vkattn.integers import ceil_div, spans
-from vkattn.ops.linear.formats import BLOCK_FORMATS, QUAD, BlockFormat
+from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS, QUAD, BlockFormat
 from vkattn.ops.linear.packed import PackedRows
 from vkattn.ops.linear.plan.plans import band_rows, piece_rows
 from vkattn.ops.linear.repack import empty_rows, repack
-
-_PLAIN_FORMATS: dict[str, type] = {"F16": np.float16, "F32": np.float32}
 
 
 class QuantizedWeight:
@@ -46,8 +44,8 @@ class QuantizedWeight:
         """Load rows as a GGUF file holds them.
 
         `data` is bytes, or an array whose bytes in C order are meant; it is free on return. An array of floats must
-        have the format's own type. `shape` is (out, in), and `format` is "Q4_K", "Q5_K", "Q6_K", "Q5_1", "Q8_0", "F16"
-        or "F32".
+        have the format's own type. `shape` is (out, in), and `format` is "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K",
+        "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16", "BF16" or "F32".
         """
         block_format = _block_format(format)
         rows, depth = _matrix_shape(shape, block_format)
@@ -85,7 +83,8 @@ class QuantizedWeight:
         while len(sizes) > 2 and sizes[-1] == 1:
             sizes.pop()
         try:
-            if not np.asarray(tensor.shape).dtype.isnative and _block_format(format).block_weights > 1:
+            # The reader gives the other formats as bytes, which have no byte order to go by.
+            if not np.asarray(tensor.shape).dtype.isnative and _block_format(format).name not in ("F16", "F32"):
                 raise InvalidArgumentError("its blocks are big-endian; convert the file with gguf-convert-endian")
             return cls.from_bytes(data, tuple(reversed(sizes)), format, device)
         except InvalidArgumentError as error:
@@ -135,12 +134,12 @@ def _array_of(data: Any) -> HostArray:
 
 def _check_elements(array: HostArray, format: BlockFormat, shape: tuple[int, int]) -> None:
     """Bytes, unsigned words and records may hold any format. Other elements are numbers of the format's type."""
-    dtype, own = array.dtype, _PLAIN_FORMATS.get(format.name)
+    dtype, own = array.dtype, FLOAT_FORMATS.get(format.name)
     is_raw = dtype.kind == "u" or issubclass(dtype.type, np.void)
     if is_raw or (dtype.kind == "i" and (own is None or dtype.itemsize == 1)):
         return
-    if dtype.type is not own:
-        advice = "quantize it first" if own is None else f"convert it to {own.__name__}"
+    if own is None or dtype.type is not own.type:
+        advice = "quantize it first" if own is None else f"convert it to {own.name}"
         raise InvalidArgumentError(
             f"data is {dtype.name}, which contradicts the format {format.name}; {advice}, or if its bytes are meant, "
             "view it as uint8"

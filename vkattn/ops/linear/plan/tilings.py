@@ -44,7 +44,7 @@ class LinearProblem(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return BLOCK_FORMATS[self.format].bits
+        return BLOCK_FORMATS[self.format].code_bits
 
 
 class Hardware(NamedTuple):
