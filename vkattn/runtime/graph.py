@@ -17,6 +17,7 @@ class Graph:
     """What `with device.capture()` recorded. It keeps all the memory that it uses. Only `replay` is public."""
 
     def __init__(self, run: Callable[["Graph", Recording], None]) -> None:
+        self.graphs_included = 0  # by a replay inside this capture
         self._run = run
         self._dispatches: list[Dispatch] = []  # in the order of their capture
         self._barriers: set[int] = set()
@@ -60,6 +61,7 @@ class Graph:
 
     def _extend(self, other: "Graph") -> None:
         start = len(self._dispatches)
+        self.graphs_included += 1
         self._barriers.update(start + index for index in other._barriers)
         self._callbacks += [(start + index, callback) for index, callback in other._callbacks]
         self._failure_callbacks += other._failure_callbacks

@@ -1,23 +1,26 @@
 // Appends new keys and values to a cache, in the cache's format, at each batch item's length, and then advances it.
+// With `extended`, extend.comp has advanced it already, and this fills the slots that it made room for.
 // An invocation takes one chunk of a row at a time: 8 floats, or a q8_0 block of 32.
 // Grid: (workgroups over an item's chunks, items). With `advance` there is one workgroup to an item, so that a barrier
 // can order the reads of the old length before the write of the new one.
 #version 450
 #include "common.glsl"
 #include "elements.glsl"
+#include "lengths.glsl"
 #include "q8_0.glsl"
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint HEAD_DIM = 128;
 layout(constant_id = 2) const uint VALUE_DIM = 128;
-layout(constant_id = 3) const uint SOURCE_FORMAT = FORMAT_FP16;
-layout(constant_id = 4) const uint CACHE_FORMAT = FORMAT_FP16;
+layout(constant_id = 3) const uint KEY_FORMAT = FORMAT_FP16;
+layout(constant_id = 4) const uint VALUE_FORMAT = FORMAT_FP16;
+layout(constant_id = 5) const uint CACHE_FORMAT = FORMAT_FP16;
 
 layout(binding = 0) readonly buffer Key { uint key[]; };
 layout(binding = 1) readonly buffer Value { uint value[]; };
 layout(binding = 2) writeonly buffer KeyCache { uint key_cache[]; };
 layout(binding = 3) writeonly buffer ValueCache { uint value_cache[]; };
-layout(binding = 4) buffer Lengths { uint lengths[]; };  // one per item, then a flag: an append did not fit
+layout(binding = 4) buffer Lengths { uint lengths[]; };
 layout(binding = 5) readonly buffer Counts { int counts[]; };
 layout(binding = 6) readonly buffer Reference { float reference[]; };  // q8_0 only: see key_reference.comp
 
@@ -31,7 +34,7 @@ layout(push_constant) uniform Sizes {
     uint reference_offset, reference_batch, reference_head;
     uint first_item, heads, first_token, tokens, first_slot, slots;
     uint items, new_tokens, capacity;  // of the whole call
-    bool has_counts, advance;
+    bool has_counts, extended, advance;
 } p;
 
 const uint CHUNK = 8 + 24 * uint(CACHE_FORMAT == FORMAT_Q8_0);
@@ -53,8 +56,8 @@ void write_chunk(uint head, uint token, uint slot, bool is_key, uint chunk) {
     float elements[Q8_0_BLOCK];  // the first CHUNK are used
     REPEAT(e, CHUNK) {
         uint column = chunk * CHUNK + e;
-        if (is_key) elements[e] = column < HEAD_DIM ? LOAD_ELEMENT(key, SOURCE_FORMAT, from + column) : 0;
-        else elements[e] = column < VALUE_DIM ? LOAD_ELEMENT(value, SOURCE_FORMAT, from + column) : 0;
+        if (is_key) elements[e] = column < HEAD_DIM ? LOAD_ELEMENT(key, KEY_FORMAT, from + column) : 0;
+        else elements[e] = column < VALUE_DIM ? LOAD_ELEMENT(value, VALUE_FORMAT, from + column) : 0;
     }
     if (CACHE_FORMAT == FORMAT_Q8_0) {
         uint reference_start = p.reference_offset + item * p.reference_batch + head * p.reference_head;
@@ -77,6 +80,10 @@ void main() {
     uint item = p.first_item + gl_WorkGroupID.y;
     uint length = lengths[item];
     uint count = p.has_counts ? uint(clamp(counts[item], 0, int(p.new_tokens))) : p.new_tokens;
+    if (p.extended) {
+        count = length - OLD_LENGTH(item);
+        length -= count;
+    }
     bool fits = length + count <= p.capacity;
 
     const uint chunks = KEY_CHUNKS + VALUE_CHUNKS;
@@ -94,7 +101,7 @@ void main() {
         barrier();  // all have read the old length
         if (gl_LocalInvocationID.x == 0) {
             if (fits) lengths[item] = length + count;
-            else atomicOr(lengths[p.items], 1);
+            else atomicOr(OVERFLOW_FLAG, 1);
         }
     }
 }

@@ -7,6 +7,7 @@
 #version 450
 #include "common.glsl"
 #include "elements.glsl"
+#include "lengths.glsl"
 #include "q8_0.glsl"
 
 layout(local_size_x = Q8_0_BLOCK) in;
@@ -27,8 +28,8 @@ layout(push_constant) uniform Sizes {
     uint key_cache_offset, key_cache_batch, key_cache_head, key_cache_row;
     uint first_keys_offset, first_keys_batch, first_keys_head, first_keys_row;
     uint reference_offset, reference_batch, reference_head;
-    uint first_item, new_tokens, capacity;
-    bool has_counts;
+    uint first_item, items, new_tokens, capacity;
+    bool has_counts, extended;  // as in append.comp
 } p;
 
 shared float residuals[SAMPLES * Q8_0_BLOCK];
@@ -72,6 +73,10 @@ void main() {
     uint item = p.first_item + gl_WorkGroupID.z;
     uint length = lengths[item];
     uint count = p.has_counts ? uint(clamp(counts[item], 0, int(p.new_tokens))) : p.new_tokens;
+    if (p.extended) {
+        count = min(length - OLD_LENGTH(item), count);
+        length = OLD_LENGTH(item);
+    }
     if (length >= SAMPLES || count == 0 || length + count > p.capacity) return;
 
     if (gl_GlobalInvocationID.x < HEAD_DIM) {

@@ -19,7 +19,7 @@ def test_prefill_and_decode_in_each_dtype(device, dtype):
         model.check(45)
     matrices = has_matrices_for(device.capabilities, FP16, storage_dtype(model.cache.dtype))
     assert kernels_in(profile) - {"score_offsets"} == {"coopmat" if matrices else "portable"}
-    for_q8_0 = {"key_reference", "score_offsets"} if dtype == "q8_0" else set()
+    for_q8_0 = {"score_offsets"} if dtype == "q8_0" else set()
     for _ in range(3):
         with device.profile() as profile:
             model.append(1)

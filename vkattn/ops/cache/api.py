@@ -1,23 +1,37 @@
-"""`vkattn.KVCache`: one storage and one set of lengths, and the checks of what is written to them and asked of them."""
+"""`vkattn.KVCache`: a store for each layer, one set of lengths, and the checks of what is written and asked."""
 
 from typing import Any
 
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arguments import MOST_TOKENS, check_size, head_major, integer, item_integers
-from vkattn.core.arrays import Array, ArrayLike, DeviceLike, as_array, common_device, resident, upload
+from vkattn.core.arguments import MOST_TOKENS, check_size, flag, head_major, integer, item_integers
+from vkattn.core.arrays import (
+    Array,
+    ArrayLike,
+    DeviceLike,
+    as_array,
+    common_device,
+    deliver,
+    refuse_host_result_in_capture,
+    resident,
+    upload,
+)
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import forward_only, gradient_stand_in, torch_guarded
-from vkattn.dtypes import INT32, Q8_0, HostArray
+from vkattn.dtypes import DEVICE_FLOATS, INT32, Q8_0, DType, HostArray, as_dtype, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.api import check_head_dim
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.read import attend_cached
-from vkattn.ops.cache.storage import CacheStorage, storage_dtype
-from vkattn.ops.cache.write import append
+from vkattn.ops.cache.rotary import FrequencyTables, write_turned
+from vkattn.ops.cache.steps import Step, Steps
+from vkattn.ops.cache.storage import REFERENCE_SAMPLES, Store, reorder, storage_dtype
+from vkattn.ops.cache.write import extend, write
 
 _FIRST_CAPACITY = 256
+_MOST_LAYERS = 4096
+_PLAIN = (Tensor, np.ndarray, type(None))  # arguments that need none of PyTorch's guards
 
 
 class KVCache:
@@ -28,6 +42,7 @@ class KVCache:
         value_dim: v's last axis; `head_dim` by default.
         dtype: How tokens are stored: "float32", "float16", "bfloat16" or "q8_0".
         capacity: The most tokens per item. Without it the cache doubles as needed, except in a replayed graph.
+        layers: The number of stores, which share the lengths. More than one are filled by `extend` and `write`.
     """
 
     def __init__(
@@ -40,11 +55,13 @@ class KVCache:
         dtype: Any = "float16",
         capacity: int | None = None,
         device: DeviceLike | None = None,
+        layers: int = 1,
     ) -> None:
         self.batch = integer("batch", batch, high=None)
         self.kv_heads = integer("kv_heads", kv_heads, high=None)
         self.head_dim = integer("head_dim", head_dim, high=None)
         self.value_dim = self.head_dim if value_dim is None else integer("value_dim", value_dim, high=None)
+        self.layers = integer("layers", layers, high=_MOST_LAYERS)
         check_head_dim(self.head_dim, "head_dim")
         check_head_dim(self.value_dim, "value_dim")
         stored = storage_dtype(dtype)
@@ -54,10 +71,10 @@ class KVCache:
         self.device = common_device(device, {})
         self._last_kinds: object = None
         self._trained: object = None  # stands for the tokens that required grad
+        self._steps, self._tables = Steps(), FrequencyTables(self.device, self.head_dim)
+        sizes = (self.batch, self.kv_heads, capacity, self.head_dim, self.value_dim)
         with self.device.unobserved():
-            self._storage = CacheStorage(
-                self.device, self.batch, self.kv_heads, capacity, self.head_dim, self.value_dim, stored
-            )
+            self._stores = [Store.empty(self.device, *sizes, stored) for _ in range(self.layers)]
             self._lengths = CacheLengths(self.device, self.batch, capacity)
 
     @property
@@ -84,30 +101,117 @@ class KVCache:
                 self._trained = gradient_stand_in(k, v)
 
     def _append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike, layout: str) -> None:
-        device, storage, lengths = self.device, self._storage, self._lengths
+        device, lengths = self.device, self._lengths
+        if self.layers > 1:
+            raise InvalidArgumentError(
+                f"append fills one layer, and this cache has {self.layers}; call extend, and then write for each layer"
+            )
         k, v = self._new_tokens(k, v, layout)
         tokens = k.shape[2]
         if counts is not None:
-            counts = item_integers("counts", counts, self.batch, 0, tokens)
-            common_device(device, {"counts": counts})
+            counts = self._checked_counts(counts, tokens)
         if tokens == 0:
             return
         with device.operation(submit=False):  # only a later call can tell, and one submission costs less than two
-            added = counts.astype(np.int64) if isinstance(counts, np.ndarray) else tokens
-            if lengths.longest_after(added) > lengths.capacity:
-                self._make_room(lengths.needed_for(added, counts))
-            on_device = upload(counts.astype(INT32), device, "counts") if isinstance(counts, np.ndarray) else counts
+            added, on_device = self._make_room(tokens, counts, "k")
+            store = self._written(0)
             k, v = resident(k, device, "k"), resident(v, device, "v")
-            stored = (storage.k, storage.v, storage.key_reference, storage.first_keys)
+            first_keys = None if store.first_keys is None or lengths.all_reach(REFERENCE_SAMPLES) else store.first_keys
             lengths.follow_append(
-                lambda: prepared.call(device, append, k, v, *stored, lengths.with_flag, on_device),
+                lambda: prepared.call(device, write, k, v, *store[:3], first_keys, lengths.state, on_device, False),
                 added,
                 exact=not isinstance(counts, Tensor),
             )
+            if device.capturing is None:
+                self._steps.end()
+
+    @torch_guarded
+    def extend(self, tokens: int, counts: ArrayLike = None) -> Tensor:
+        """Lengthen each item by `tokens`, or by `counts` of them, and return the old lengths as int32 [B].
+
+        Each layer's `write` then fills the new slots. If they do not fit, this raises and the cache stays as it was.
+        """
+        device, lengths = self.device, self._lengths
+        tokens = integer("tokens", tokens, 0, MOST_TOKENS)
+        if counts is not None:
+            counts = self._checked_counts(counts, tokens)
+        with device.operation(submit=False):
+            added, on_device = self._make_room(tokens, counts, "tokens")
+            step = Step(tokens, frozenset(range(self.layers if tokens else 0)), lengths.all_reach(REFERENCE_SAMPLES))
+            positions = lengths.follow_append(
+                lambda: prepared.call(device, extend, lengths.state, on_device, self.batch, tokens, lengths.capacity),
+                added,
+                exact=not isinstance(counts, Tensor),
+            )
+            self._steps.begin(device.capturing, step)
+        return positions
+
+    def write(
+        self,
+        k: ArrayLike,
+        v: ArrayLike,
+        *,
+        layer: int = 0,
+        layout: str = "bhsd",
+        q: ArrayLike = None,
+        frequencies: ArrayLike = None,
+        interleaved: bool = False,
+        q_dtype: Any = None,
+    ) -> ArrayLike:
+        """Store a layer's k [B,Hk,S,D] and v [B,Hk,S,Dv] in the slots of the last `extend`, which was by S tokens.
+
+        With `frequencies`, which with `interleaved` are as `rope` takes them, k is turned by its position on the way.
+        q [B,H,S,D] is turned likewise and returned, as `q_dtype` if that is given. `layout` applies to all of them.
+        """
+        call = (k, v, layer, layout, q, frequencies, interleaved, q_dtype)
+        if type(k) is type(v) is Tensor and type(q) in _PLAIN and type(frequencies) in _PLAIN:
+            return self._write(*call)
+        result = forward_only("KVCache.write", lambda: self._write(*call), q, k, v, frequencies)
+        if self._trained is None:
+            self._trained = gradient_stand_in(k, v)
+        return result
+
+    def _write(
+        self,
+        k: ArrayLike,
+        v: ArrayLike,
+        layer: int,
+        layout: str,
+        like: ArrayLike,
+        frequencies: ArrayLike,
+        interleaved: bool,
+        q_dtype: Any,
+    ) -> ArrayLike:
+        device, layer, interleaved = self.device, self._checked_layer(layer), flag("interleaved", interleaved)
+        k, v = self._new_tokens(k, v, layout)
+        q, dtype = self._new_queries(like, q_dtype, k, layout)
+        with device.operation(submit=False):
+            graph, tokens = device.capturing, k.shape[2]
+            step = self._steps.current(graph)
+            if step.tokens is None and graph is None:
+                raise InvalidArgumentError("write fills the slots that extend makes room for; call extend first")
+            if step.tokens not in (None, tokens):
+                raise InvalidArgumentError(f"k has {tokens:,} tokens, but the last extend was by {step.tokens:,}")
+            table, pairs = self._tables.find(frequencies)
+            store = self._stores[layer]
+            first_keys = None if step.has_reference else store.first_keys
+            call = (resident(k, device, "k"), resident(v, device, "v"), *store[:3], first_keys, self._lengths.state)
+            turned = None
+            if q is None and not pairs:
+                prepared.call(device, write, *call)
+            else:
+                q = None if q is None else resident(q, device, "q")
+                turning = (*call, q, device_dtype(dtype), layout, table, pairs, interleaved)
+                turned = prepared.call(device, write_turned, *turning)
+            step.written.add(layer)
+            if graph is not None:
+                self._lengths.join(graph)
+            return None if turned is None else deliver(turned, like, dtype)
 
     def attend(
         self,
         q: ArrayLike,
+        layer: int = 0,
         *,
         causal: bool = True,
         layout: str = "bhsd",
@@ -116,20 +220,20 @@ class KVCache:
         kernel: str = "auto",
         **options: Any,
     ) -> Any:
-        """`attention` of q, in any float dtype, over each item's tokens. By default q's last token is the newest.
+        """`attention` of q, in any float dtype, over a layer's tokens. By default q's last token is the newest.
 
         `options` are those of `attention`, but for `kv_lens` and `block_table`. `layout` applies to q and the result.
         The last axis of a mask or bias is at least the longest length; inside `capture()`, the capacity.
         """
         sizes = (self.head_dim, self.value_dim)
-        call = (self._storage, self._lengths, sizes, q, out, causal, layout, return_lse, kernel, options)
+        call = (self._written, layer, self._lengths, sizes, q, out, causal, layout, return_lse, kernel, options)
         if type(q) is Tensor and not options and (out is None or type(out) is Tensor):
             return attend_cached(*call)
         inputs = (q, out, self._trained, *options.values())
         return forward_only("KVCache.attend", lambda: attend_cached(*call), *inputs, readable=True)
 
-    def read(self, start: int = 0, stop: int | None = None) -> tuple[Tensor, Tensor]:
-        """Copies of the keys and the values from token `start` up to `stop`, by default the longest length.
+    def read(self, start: int = 0, stop: int | None = None, *, layer: int = 0) -> tuple[Tensor, Tensor]:
+        """Copies of a layer's keys and values from token `start` up to `stop`, by default the longest length.
 
         They have the cache's dtype. Past the length of a shorter item, they may hold anything.
         """
@@ -140,7 +244,7 @@ class KVCache:
             self._lengths.raise_if_overflowed()
             longest = int(self._lengths.read().max())
             stop = longest if stop is None else integer("stop", stop, 0, longest)
-            return self._storage.read(integer("start", start, 0, stop), stop, self.head_dim, self.value_dim)
+            return self._written(layer).read(integer("start", start, 0, stop), stop, self.head_dim, self.value_dim)
 
     @torch_guarded
     def truncate(self, length: ArrayLike) -> None:
@@ -150,8 +254,10 @@ class KVCache:
         with self.device.operation():
             lengths = np.minimum(self._lengths.read(), limit.clip(0).astype(np.int64))
             self._lengths.write(lengths)
+            self._steps.end()
             if not lengths.any():
-                self._storage.clear()
+                for store in self._stores:
+                    store.clear()
 
     def reset(self) -> None:
         """Drop all tokens, and keep the memory."""
@@ -169,12 +275,48 @@ class KVCache:
         with self.device.operation():
             self._lengths.raise_if_overflowed()
             lengths = self._lengths.read()
-            self._storage.reorder(order, lengths)
+            reorder([self._written(layer) for layer in range(self.layers)], order, lengths)
             self._lengths.write(lengths[order])
+            self._steps.end()
 
     def __repr__(self) -> str:
         sizes = f"batch={self.batch}, kv_heads={self.kv_heads}, head_dim={self.head_dim}, value_dim={self.value_dim}"
-        return f"KVCache({sizes}, dtype={self.dtype!r}, capacity={self.capacity})"
+        layers = f", layers={self.layers}" if self.layers > 1 else ""
+        return f"KVCache({sizes}, dtype={self.dtype!r}, capacity={self.capacity}{layers})"
+
+    def _checked_layer(self, layer: int) -> int:
+        return layer if type(layer) is int and 0 <= layer < self.layers else integer("layer", layer, 0, self.layers - 1)
+
+    def _written(self, layer: int) -> Store:
+        layer = self._checked_layer(layer)
+        if self._steps.current(self.device.capturing).lacks(layer):
+            raise InvalidArgumentError(f"layer {layer} has not been written since extend; call write first")
+        return self._stores[layer]
+
+    def _checked_counts(self, counts: ArrayLike, tokens: int) -> Array:
+        checked = item_integers("counts", counts, self.batch, 0, tokens)
+        common_device(self.device, {"counts": checked})
+        return checked
+
+    def _new_queries(self, like: ArrayLike, q_dtype: Any, k: Array, layout: str) -> tuple[Array | None, DType]:
+        """q, checked and in "bhsd" order, and the dtype to return it in."""
+        if like is None:
+            if q_dtype is not None:
+                raise InvalidArgumentError("q_dtype is given without q; pass both, or neither")
+            return None, k.dtype
+        q = head_major(like, "q", layout)
+        batch, heads, tokens, head_dim = q.shape
+        if (batch, self.kv_heads, tokens, head_dim) != k.shape or heads % self.kv_heads or not heads:
+            raise InvalidArgumentError(
+                f"q has {batch} items, {tokens} tokens and {heads} heads of size {head_dim}; k needs {self.batch} "
+                f"items, {k.shape[2]} tokens and a multiple of {self.kv_heads} heads of size {self.head_dim}"
+            )
+        check_size("q", q, common_device(self.device, {"q": q}))
+        refuse_host_result_in_capture(self.device, "q", q)
+        dtype = q.dtype if q_dtype is None else as_dtype("q_dtype", q_dtype)
+        if q_dtype is not None and dtype not in DEVICE_FLOATS:
+            raise InvalidArgumentError(f'q_dtype is {q_dtype!r}; use "float32", "float16" or "bfloat16"')
+        return q, dtype
 
     def _new_tokens(self, k: ArrayLike, v: ArrayLike, layout: str) -> tuple[Array, Array]:
         """k and v, checked and in "bhsd" order. Tensors like the last ones that passed need no second look."""
@@ -198,19 +340,27 @@ class KVCache:
         self._last_kinds = kinds
         return k, v
 
-    def _make_room(self, needed: int) -> None:
+    def _make_room(self, tokens: int, counts: Array | None, name: str) -> tuple[int | HostArray, Tensor | None]:
+        """Returns the most that each item gains, and `counts` on the device. `name` is the argument to blame."""
+        lengths = self._lengths
+        added = counts.astype(np.int64) if isinstance(counts, np.ndarray) else tokens
+        if lengths.longest_after(added) > lengths.capacity:
+            self._grow(lengths.needed_for(added, counts), name)
+        return added, upload(counts.astype(INT32), self.device, "counts") if isinstance(counts, np.ndarray) else counts
+
+    def _grow(self, needed: int, name: str) -> None:
         if needed <= self.capacity:
             return
         if not self._grows:
             raise InvalidArgumentError(
-                f"k would bring the cache to {needed:,} tokens, past its capacity of {self.capacity:,}; "
+                f"{name} would bring the cache to {needed:,} tokens, past its capacity of {self.capacity:,}; "
                 "truncate it, or make one with a larger capacity or none"
             )
         capacity = self.capacity
         while capacity < needed:
             capacity *= 2
         with self.device.unobserved():
-            self._storage.grow(capacity, self._lengths.longest_bound)
+            self._stores = [store.grown(capacity, self._lengths.longest_bound) for store in self._stores]
         self._lengths.capacity = capacity
 
     def _refuse_in_capture(self, method: str) -> None:

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+
 from vkattn import reference
 from vkattn.core.case import Case, Pairs, normal
-from vkattn.dtypes import DEVICE_FLOATS, FLOAT16, DType
+from vkattn.dtypes import DEVICE_FLOATS, FLOAT16, FLOAT32, DType
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, has_matrices_for
 from vkattn.ops.cache.api import KVCache
+from vkattn.ops.layers import reference as exact
 from vkattn.reference import TOLERANCES
 from vkattn.runtime.device import Device
 
@@ -25,6 +28,8 @@ def cases(device: Device) -> Iterator[Case]:
             yield Case(kernel, "float16, q8_0 cache", _Q8_0_LIMIT, partial(_cache, route, FLOAT16, "q8_0"))
     for dtype in DEVICE_FLOATS:
         yield Case("KVCache", dtype.name, TOLERANCES[dtype], partial(_cache, "auto", dtype, dtype.name))
+    for stored, limit in (("float16", TOLERANCES[FLOAT16]), ("q8_0", _Q8_0_LIMIT)):
+        yield Case("KVCache", f"{stored}, layers with RoPE", limit, partial(_layers, stored))
 
 
 def _cache(route: str, dtype: DType, stored: str, device: Device) -> Pairs:
@@ -38,3 +43,24 @@ def _cache(route: str, dtype: DType, stored: str, device: Device) -> Pairs:
     cache.reorder([1, 0])
     want = reference.attention(q, k[::-1], v[::-1], kv_lens=[257, 270], causal=True, return_lse=True)
     return list(zip(cache.attend(q, return_lse=True, kernel=route), want, strict=True))
+
+
+def _layers(stored: str, device: Device) -> Pairs:
+    """A prompt and then a token, in two layers that turn their pairs differently."""
+    kv_shape, prompt = (_BATCH, _KV_HEADS, 21, _HEAD_DIM), 20
+    q, k, v = normal(FLOAT32, (_BATCH, _HEADS, 21, _HEAD_DIM), kv_shape, kv_shape)
+    turns = [(0.5 ** np.arange(16), False), (0.3 ** np.arange(5), True)]
+    cache = KVCache(_BATCH, _KV_HEADS, _HEAD_DIM, dtype=stored, device=device, layers=len(turns))
+    pairs = []
+    for new in (slice(0, prompt), slice(prompt, prompt + 1)):
+        cache.extend(new.stop - new.start)
+        for layer, (frequencies, interleaved) in enumerate(turns):
+            new_q, new_k, new_v = (array[:, :, new] for array in (q, k, v))
+            got = cache.write(new_k, new_v, layer=layer, q=new_q, frequencies=frequencies, interleaved=interleaved)
+            want_q, want_k = (
+                exact.rope(array, np.arange(21), frequencies=frequencies, interleaved=interleaved) for array in (q, k)
+            )
+            pairs.append((got, want_q[:, :, new]))
+            if new.start:
+                pairs.append((cache.attend(got, layer), reference.attention(want_q[:, :, new], want_k, v)))
+    return pairs

@@ -1,7 +1,9 @@
 """The lengths of a KV cache. The device holds them; the host follows along, so that it seldom has to ask."""
 
 import functools
+import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,27 +15,31 @@ from vkattn.runtime.device import Device
 from vkattn.runtime.graph import Graph
 from vkattn.runtime.taint import Taint
 
+T = TypeVar("T")
+
 
 class CacheLengths:
     """Each item's length, up to `capacity`. Of the storage that they count they know nothing else."""
 
     def __init__(self, device: Device, batch: int, capacity: int) -> None:
         self.device = device
-        self.with_flag = upload(np.zeros(batch + 1, INT32), device, "lengths")
-        self.on_device: Tensor = self.with_flag.narrow(0, 0, batch)
+        self.state = upload(np.zeros(2 * batch + 1, INT32), device, "lengths")  # as in shaders/ops/cache/lengths.glsl
+        self.on_device: Tensor = self.state.narrow(0, 0, batch)
         self.capacity = capacity
         self.longest_bound = 0
         self._bounds: HostArray = np.zeros(batch, np.int64)  # with `_added_to_all`, never less than the lengths
         self._added_to_all = 0  # kept apart, so that a decode step does no array arithmetic
+        self._shortest = 0  # never more than any length
         self._exact = True
+        self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._overflowed = False  # for certain
         self._overflow: Taint | None = None  # of the replayed appends that may have found no room
 
     def read(self) -> HostArray:
         if not self._exact:
             with self.device.unobserved():
-                flagged = self.with_flag  # the lengths are right even after an overflow
-                stored = self.device.download(flagged.buffer, 0, flagged.size, INT32, tainted=True)
+                # The lengths are right even after an overflow.
+                stored = self.device.download(self.state.buffer, 0, len(self._bounds) + 1, INT32, tainted=True)
             if stored[-1]:
                 self._overflowed = True
             else:
@@ -42,9 +48,15 @@ class CacheLengths:
         return self._bounds + self._added_to_all
 
     def write(self, lengths: HostArray) -> None:
-        self.device.upload(self.with_flag.buffer, 0, np.append(lengths, 0), INT32)
+        self.device.upload(self.state.buffer, 0, np.concatenate([lengths, [0], lengths]), INT32)
         self._set(lengths, exact=True)
         self._forget_overflow()
+
+    def all_reach(self, length: int) -> bool:
+        """Whether every item is known to be that long. A graph cannot count on it: it may outlive a `truncate`."""
+        if self._shortest < length and self._exact:
+            self._shortest = int(self._bounds.min()) + self._added_to_all
+        return self._shortest >= length and self.device.capturing is None
 
     def longest_after(self, counts: int | HostArray) -> int:
         """A bound on the longest length once `counts` are appended."""
@@ -58,11 +70,11 @@ class CacheLengths:
             added = counts.numpy().clip(0, added)
         return int((self.read() + added).max())
 
-    def follow_append(self, write: Callable[[], None], counts: int | HostArray, *, exact: bool) -> None:
+    def follow_append(self, write: Callable[[], T], counts: int | HostArray, *, exact: bool) -> T:
         """Call `write`, which advances the lengths on the device, and do as it does: now, or at each replay."""
         graph = self.device.capturing
         try:
-            write()
+            result = write()
             if graph is None:
                 self._advance(counts, exact=exact)
         except BaseException:
@@ -72,9 +84,13 @@ class CacheLengths:
             self.join(graph)
             graph.before_replay(functools.partial(self._follow_replay, counts, exact))
             graph.after_failed_replay(lambda: self._advance(counts, exact=False))
+        return result
 
     def join(self, graph: Graph) -> None:
         """A graph is tied to the memory that the cache has now."""
+        if graph in self._graphs:
+            return
+        self._graphs.add(graph)
         capacity = self.capacity
 
         def refuse_if_grown() -> None:
@@ -120,5 +136,5 @@ class CacheLengths:
 
     def _set(self, lengths: HostArray, *, exact: bool) -> None:
         self._bounds, self._added_to_all = lengths.astype(np.int64), 0
-        self.longest_bound = int(lengths.max())
+        self._shortest, self.longest_bound = int(lengths.min()), int(lengths.max())
         self._exact = exact

@@ -1,5 +1,6 @@
 """Attention over what a KV cache holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,15 @@ from vkattn.integers import round_up
 from vkattn.ops.attention.api import is_fused, run_checked
 from vkattn.ops.attention.arguments import check_options
 from vkattn.ops.cache.lengths import CacheLengths
-from vkattn.ops.cache.storage import CacheStorage, first_slots
+from vkattn.ops.cache.storage import Store, first_slots
 
 _KEY_STEP = 256  # plans are made for lengths rounded up to this, and so serve many steps
 _OPTIONS = ("mask", "bias", "scale", "q_offset", "window", "softcap", "sinks", "alibi_slopes")
 
 
 def attend_cached(
-    storage: CacheStorage,
+    store_of: Callable[[int], Store],
+    layer: int,
     lengths: CacheLengths,
     head_sizes: tuple[int, int],
     q: ArrayLike,
@@ -34,9 +36,9 @@ def attend_cached(
     """`KVCache.attend`. `head_sizes` are those of k and v."""
     fused, device = is_fused(kernel), lengths.device
     if options:
-        options = _own_options(options, storage)
+        options = _own_options(options, lengths)
     with device.operation():
-        graph = device.capturing
+        graph, store = device.capturing, store_of(layer)
         # The ported kernels take no lengths, so they serve a cache whose items are equally long.
         uniform = not fused and graph is None and np.ptp(lengths.read()) == 0
         if graph is not None:
@@ -46,9 +48,9 @@ def attend_cached(
         if options:
             keys = _fit_terms(options, keys, lengths)
         stored = (
-            storage.k,
-            storage.v,
-            storage.key_reference,
+            store.k,
+            store.v,
+            store.key_reference,
             None if uniform else lengths.on_device,
             keys,
             *head_sizes,
@@ -94,11 +96,11 @@ def _attend_stored(
     return run_checked(like, q, k, v, value_dim, keys, checked, layout, return_lse, out, kernel, k.device)
 
 
-def _own_options(options: dict[str, Any], storage: CacheStorage) -> dict[str, Any]:
+def _own_options(options: dict[str, Any], lengths: CacheLengths) -> dict[str, Any]:
     """Those that are set, once it is certain that a cache takes them."""
     for name, value in options.items():
         if name == "device":
-            common_device(value, {"the cache": storage.k})
+            common_device(value, {"the cache": lengths.state})
         elif name in ("kv_lens", "block_table"):
             if value is not None:
                 raise InvalidArgumentError(f"{name} is given, but a KVCache knows its own tokens; leave it out")

@@ -1,6 +1,6 @@
 """The memory of a KV cache. It has slots, and knows nothing of how many are in use."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.device import Device
 
-_REFERENCE_SAMPLES = 16
+REFERENCE_SAMPLES = 16
 
 
 def storage_dtype(dtype: Any) -> DType:
@@ -37,58 +37,67 @@ def first_slots(rows: Tensor, slots: int, head_dim: int) -> Tensor:
     return rows if rows.dtype == Q8_0 else rows.narrow(3, 0, head_dim)
 
 
-class CacheStorage:
-    """`k` and `v` are [items, kv_heads, slots, `row_size`].
+class Store(NamedTuple):
+    """One layer's memory. `k` and `v` are [items, kv_heads, slots, `row_size`].
 
     A q8_0 cache stores its keys less `key_reference`, fp32 [items, kv_heads, 1, head_dim], which is chosen from the
     exact `first_keys` (shaders/ops/cache/key_reference.comp).
     """
 
-    def __init__(
-        self, device: Device, items: int, kv_heads: int, slots: int, head_dim: int, value_dim: int, dtype: DType
-    ) -> None:
-        self.k, self.v = (
+    k: Tensor
+    v: Tensor
+    key_reference: Tensor | None
+    first_keys: Tensor | None
+
+    @staticmethod
+    def empty(
+        device: Device, items: int, kv_heads: int, slots: int, head_dim: int, value_dim: int, dtype: DType
+    ) -> "Store":
+        k, v = (
             _allocate(device, items, kv_heads, slots, row_size(size, dtype), dtype) for size in (head_dim, value_dim)
         )
-        self.key_reference, self.first_keys = (
+        key_reference, first_keys = (
             Tensor.empty(device, (items, kv_heads, keys, head_dim), FLOAT32) if dtype == Q8_0 else None
-            for keys in (1, _REFERENCE_SAMPLES)
+            for keys in (1, REFERENCE_SAMPLES)
         )
+        return Store(k, v, key_reference, first_keys)
 
     def clear(self) -> None:
         """No slot is in use any more, so it no longer matters where their tokens came from."""
-        for tensor in (self.k, self.v, self.key_reference, self.first_keys):
+        for tensor in self:
             if tensor is not None:
                 tensor.buffer.taints = ()
 
-    def grow(self, slots: int, used: int) -> None:
-        """Move to new memory of `slots` slots, with the first `used` of each item."""
+    def grown(self, slots: int, used: int) -> "Store":
+        """New memory of `slots` slots, with the first `used` of each item."""
         old = (self.k, self.v)
-        grown = [_allocate(rows.device, rows.shape[0], rows.shape[1], slots, rows.shape[3], rows.dtype) for rows in old]
-        for source, target in zip(old, grown, strict=True):
+        k, v = (_allocate(rows.device, rows.shape[0], rows.shape[1], slots, rows.shape[3], rows.dtype) for rows in old)
+        for source, target in zip(old, (k, v), strict=True):
             copy(_words(source).narrow(2, 0, used), _words(target).narrow(2, 0, used))
-        self.k, self.v = grown
+        return self._replace(k=k, v=v)
 
     def read(self, start: int, stop: int, head_dim: int, value_dim: int) -> tuple[Tensor, Tensor]:
         """Copies of those slots of float keys and values, without padding."""
         k, v = (rows.narrow(2, start, stop - start) for rows in (self.k, self.v))
         return _copy_of(k.narrow(3, 0, head_dim)), _copy_of(v.narrow(3, 0, value_dim))
 
-    def reorder(self, order: HostArray, used: HostArray) -> None:
-        """Make item i a copy of item `order[i]`, in place. `used` is each item's number of slots in use."""
-        moves = [(target, int(source)) for target, source in enumerate(order) if target != source]
-        overwritten = {target for target, _ in moves} & {source for _, source in moves}
 
-        def part(rows: Tensor, item: int, like: int) -> Tensor:
-            slots = int(used[like]) if rows is self.k or rows is self.v else rows.shape[2]
-            return _words(rows).narrow(0, item, 1).narrow(2, 0, slots)
+def reorder(stores: list[Store], order: HostArray, used: HostArray) -> None:
+    """Make item i a copy of item `order[i]`, in place. `used` is each item's number of slots in use."""
+    moves = [(target, int(source)) for target, source in enumerate(order) if target != source]
+    overwritten = {target for target, _ in moves} & {source for _, source in moves}
+    with_slots = {rows.buffer for store in stores for rows in (store.k, store.v)}
 
-        # Every allocation comes before the first write, so that running out of memory changes nothing.
-        arrays = [rows for rows in (self.k, self.v, self.key_reference, self.first_keys) if rows is not None]
-        saved = [{item: _copy_of(part(rows, item, item)) for item in overwritten} for rows in arrays]
-        for rows, kept in zip(arrays, saved, strict=True):
-            for target, source in moves:
-                copy(kept[source] if source in kept else part(rows, source, source), part(rows, target, source))
+    def part(rows: Tensor, item: int, like: int) -> Tensor:
+        slots = int(used[like]) if rows.buffer in with_slots else rows.shape[2]
+        return _words(rows).narrow(0, item, 1).narrow(2, 0, slots)
+
+    # Every allocation comes before the first write, so that running out of memory changes nothing.
+    arrays = [rows for store in stores for rows in store if rows is not None]
+    saved = [{item: _copy_of(part(rows, item, item)) for item in overwritten} for rows in arrays]
+    for rows, kept in zip(arrays, saved, strict=True):
+        for target, source in moves:
+            copy(kept[source] if source in kept else part(rows, source, source), part(rows, target, source))
 
 
 def _allocate(device: Device, items: int, kv_heads: int, slots: int, row: int, dtype: DType) -> Tensor:

@@ -1,19 +1,46 @@
 """Writes new tokens into a KV cache's storage. It keeps no state: all that it reads and changes is an argument."""
 
+from collections.abc import Mapping
+
 from vkattn.compiler.module import Scalar
+from vkattn.core.arrays import resident
 from vkattn.core.copy import dense
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.splitting import Axes, Part, split
-from vkattn.core.tensor import Tensor
-from vkattn.dtypes import FORMATS, Q8_0
+from vkattn.core.tensor import Shape, Tensor
+from vkattn.dtypes import FORMATS, INT32, Q8_0
 from vkattn.integers import ceil_div
+from vkattn.runtime.device import Device
+from vkattn.runtime.dispatcher import Kernel
 
-_UNITS_EACH = 4  # that an invocation takes before another workgroup is worth it
+_THREADS = 256
+_CHUNKS_EACH = 4  # that an invocation takes before another workgroup is worth it
 # The work is [items, heads, tokens, slots]. Only the device knows where a token lands, so each meets all slots.
-_NEW, _STORED, _HEADS = (0, 1, 2), (0, 1, 3), (0, 1)
+NEW, STORED, _HEADS = (0, 1, 2), (0, 1, 3), (0, 1)
+_NO_STRIDES = {
+    f"{name}_{axis}": 0
+    for name in ("value", "value_cache", "query", "result", "reference")
+    for axis in ("batch", "head", "row")
+}
+
+Arrays = Mapping[str, tuple[Tensor, Axes]]
 
 
-def append(
+def extend(lengths: Tensor, counts: Tensor | None, items: int, tokens: int, capacity: int) -> Tensor:
+    """Advance `lengths` (shaders/ops/cache/lengths.glsl) by `counts` of `tokens`, and return the old ones."""
+    device = lengths.device
+    counts = None if counts is None else resident(counts, device, "counts", dense_rows=False)
+    positions, threads = Tensor.empty(device, (items,), INT32), workgroup_threads(device, 64)
+    groups = min(ceil_div(items, threads), device.capabilities.limits.workgroup_count[0])
+    push: dict[str, Scalar] = {"items": items, "new_tokens": tokens, "capacity": capacity}
+    push |= {"has_counts": counts is not None, "counts_stride": 0 if counts is None else counts.strides[0]}
+    kernel = specialize("extend", {"local_size_x": threads})
+    bindings = {"lengths": lengths, "counts": counts, "positions": positions}
+    launch(device, kernel, (groups, 1, 1), bindings, push, loops=ceil_div(items, groups * threads) + 1, work=items)
+    return positions
+
+
+def write(
     k: Tensor,
     v: Tensor,
     k_cache: Tensor,
@@ -21,80 +48,105 @@ def append(
     key_reference: Tensor | None,
     first_keys: Tensor | None,
     lengths: Tensor,
-    counts: Tensor | None,
+    counts: Tensor | None = None,
+    extended: bool = True,
 ) -> None:
-    """Write the first `counts` of k and v [B,Hk,S,·] at `lengths`, and advance those.
+    """Write k and v [B,Hk,S,·] in the slots of the last `extend`. Without `first_keys`, the reference key stays.
 
-    An item without room is left alone, and sets the flag that follows the B lengths.
+    If not `extended`, write their first `counts` at `lengths`, and advance those. An item without room is left alone,
+    and sets the flag.
     """
     device, counts = k.device, None if counts is None else dense(counts)
-    limits = device.capabilities.limits
-    items, _, tokens, head_dim = k.shape
-    threads = min(256, limits.workgroup_invocations, limits.workgroup_size[0])
+    items, heads, tokens, head_dim = k.shape
+    threads = workgroup_threads(device, _THREADS)
     kernel = specialize(
         "append",
         {
             "local_size_x": threads,
             "HEAD_DIM": head_dim,
             "VALUE_DIM": v.shape[3],
-            "SOURCE_FORMAT": FORMATS[k.dtype],
+            "KEY_FORMAT": FORMATS[k.dtype],
+            "VALUE_FORMAT": FORMATS[v.dtype],
             "CACHE_FORMAT": FORMATS[k_cache.dtype],
         },
     )
-    unit = 32 if k_cache.dtype == Q8_0 else 8
-    row_units = ceil_div(head_dim, unit) + ceil_div(v.shape[3], unit)
+    chunk = 32 if k_cache.dtype == Q8_0 else 8
+    chunks = ceil_div(head_dim, chunk) + ceil_div(v.shape[3], chunk)
+    shared = {"lengths": lengths, "counts": counts}
+    push: dict[str, Scalar] = {"items": items, "new_tokens": tokens, "capacity": k_cache.shape[2]}
+    push |= {"has_counts": counts is not None, "extended": extended}
 
     whole: dict[str, tuple[Tensor, Axes]] = {
-        "key": (k, _NEW),
-        "value": (v, _NEW),
-        "key_cache": (k_cache, _STORED),
-        "value_cache": (v_cache, _STORED),
+        "key": (k, NEW),
+        "value": (v, NEW),
+        "key_cache": (k_cache, STORED),
+        "value_cache": (v_cache, STORED),
     }
-    if key_reference is not None and first_keys is not None:
-        _choose_reference(k, k_cache, key_reference, first_keys, lengths, counts)
+    if key_reference is not None:
         whole["reference"] = (key_reference, _HEADS)
+        if first_keys is not None:
+            _choose_reference(k, k_cache, key_reference, first_keys, shared, push)
 
-    def too_many_items(part: Part) -> int | None:
-        return 0 if part.shape[0] > limits.workgroup_count[1] else None
-
-    def run(part: Part, advance: bool) -> None:
-        part_items, heads, part_tokens, slots = part.shape
-        units = heads * part_tokens * row_units
-        groups = min(ceil_div(max(units, 1), threads * _UNITS_EACH), limits.workgroup_count[0])
-        arrays = {name: part.of(*array) for name, array in whole.items()}
-        push: dict[str, Scalar] = {
-            "first_item": part.origin[0],
-            "heads": heads,
-            "first_token": part.origin[2],
-            "tokens": part_tokens,
-            "first_slot": part.origin[3],
-            "slots": slots,
-            "items": items,
-            "new_tokens": tokens,
-            "capacity": k_cache.shape[2],
-            "has_counts": counts is not None,
-            "advance": advance,
-            "reference_batch": 0,
-            "reference_head": 0,
-        }
-        for name, array in arrays.items():
-            push |= row_strides(name, array)
-        bindings = {**arrays, "lengths": lengths, "counts": counts}
-        loops = 2 * ceil_div(units, groups * threads) + 2
-        launch(device, kernel, (groups, part_items, 1), bindings, push, loops=loops, work=64 * part_items * units)
-
-    shape = (*k.shape[:3], k_cache.shape[2])
-    parts = list(split(shape, list(whole.values()), too_many_items))
-    at_once = len(parts) == 1 and k.shape[1] * tokens * row_units <= threads * _UNITS_EACH
+    shape = (items, heads, tokens, k_cache.shape[2])
+    parts = parts_of(shape, whole, device)
+    at_once = not extended and len(parts) == 1 and heads * tokens * chunks <= threads * _CHUNKS_EACH
     for part in parts:
-        run(part, advance=at_once)
-    if not at_once:  # the lengths advance last, in dispatches that write no head
-        for part in split((items, 0, *shape[2:]), [], too_many_items):
-            run(part._replace(whole=shape), advance=True)
+        launch_part(
+            device, kernel, part, whole, shared, push | {"advance": at_once}, chunks, 1 if extended else _CHUNKS_EACH
+        )
+    if not (at_once or extended):  # the lengths advance last, in dispatches that write no head
+        for part in parts_of((items, 0, *shape[2:]), {}, device):
+            launch_part(device, kernel, part._replace(whole=shape), whole, shared, push | {"advance": True}, chunks, 1)
+
+
+def workgroup_threads(device: Device, wanted: int) -> int:
+    limits = device.capabilities.limits
+    return min(wanted, limits.workgroup_invocations, limits.workgroup_size[0])
+
+
+def parts_of(shape: Shape, whole: Arrays, device: Device) -> list[Part]:
+    most_items = device.capabilities.limits.workgroup_count[1]
+    return list(split(shape, list(whole.values()), lambda part: 0 if part.shape[0] > most_items else None))
+
+
+def launch_part(
+    device: Device,
+    kernel: Kernel,
+    part: Part,
+    whole: Arrays,
+    shared: Mapping[str, Tensor | None],
+    push: Mapping[str, Scalar],
+    chunks: int,
+    chunks_each: int,
+) -> None:
+    """One dispatch of either form of append. A KV head has `chunks` for each token, and `shared` are bound whole."""
+    items, heads, tokens, slots = part.shape[:4]
+    threads, total = int(kernel.constants["local_size_x"]), heads * tokens * chunks
+    groups = min(ceil_div(max(total, 1), threads * chunks_each), device.capabilities.limits.workgroup_count[0])
+    arrays = {name: part.of(*array) for name, array in whole.items()}
+    values: dict[str, Scalar] = {
+        **_NO_STRIDES,
+        "items": part.whole[0],
+        "first_item": part.origin[0],
+        "heads": heads,
+        "first_token": part.origin[2],
+        "tokens": tokens,
+        "first_slot": part.origin[3],
+        "slots": slots,
+    }
+    for name, array in arrays.items():
+        values |= row_strides(name, array)
+    loops, work = 2 * ceil_div(total, groups * threads) + 2, 64 * items * total
+    launch(device, kernel, (groups, items, 1), {**arrays, **shared}, {**values, **push}, loops=loops, work=work)
 
 
 def _choose_reference(
-    k: Tensor, k_cache: Tensor, reference: Tensor, first_keys: Tensor, lengths: Tensor, counts: Tensor | None
+    k: Tensor,
+    k_cache: Tensor,
+    reference: Tensor,
+    first_keys: Tensor,
+    shared: Mapping[str, Tensor | None],
+    sizes: Mapping[str, Scalar],
 ) -> None:
     """Update the reference key of the items that still have fewer keys than it is chosen from."""
     items, heads, samples, head_dim = first_keys.shape
@@ -108,10 +160,9 @@ def _choose_reference(
 
     for part in split((items, heads), [(array, _HEADS) for array in whole.values()], axis_over_limit):
         arrays = {name: part.of(array) for name, array in whole.items()}
-        push: dict[str, Scalar] = {"first_item": part.origin[0], "new_tokens": k.shape[2]}
-        push |= {"capacity": k_cache.shape[2], "has_counts": counts is not None}
+        push = {**sizes, "first_item": part.origin[0]}
         for name, array in arrays.items():
             push |= row_strides(name, array)
         groups = (ceil_div(head_dim, 32), part.shape[1], part.shape[0])
-        bindings = {**arrays, "lengths": lengths, "counts": counts}
+        bindings = {**arrays, **shared}
         launch(k.device, kernel, groups, bindings, push, loops=2 * samples, work=16 * arrays["first_keys"].size)

@@ -61,7 +61,7 @@ def _rope(
     places = bounded_integers("positions", positions, -(2**31), 2**31 - 1)
     if places.shape not in ((tokens,), (1, tokens), (batch, tokens)):
         raise InvalidArgumentError(f"positions has shape {places.shape}; pass {(tokens,)} or {(batch, tokens)}")
-    speeds = _checked_frequencies(frequencies, base, source.shape[3])
+    speeds = _given_or_default(frequencies, base, source.shape[3])
 
     def write(result: Tensor) -> None:
         on_device = integer_rows(places, result.device, "positions").broadcast_to((batch, tokens, 1))
@@ -77,7 +77,7 @@ def _rope(
 _guarded_rope = torch_guarded(_rope, "rope")
 
 
-def _checked_frequencies(frequencies: ArrayLike, base: float, head_dim: int) -> Array:
+def _given_or_default(frequencies: ArrayLike, base: float, head_dim: int) -> Array:
     if (base := number("base", base)) < 1 / FLOAT32_MAX:
         raise InvalidArgumentError(f"base is {base!r}; pass a positive number within fp32's range")
     if frequencies is None:
@@ -85,10 +85,16 @@ def _checked_frequencies(frequencies: ArrayLike, base: float, head_dim: int) -> 
             raise InvalidArgumentError(f"x has an odd head size of {head_dim}; pass frequencies for the pairs to turn")
         default: HostArray = base ** (-np.arange(0, head_dim, 2) / head_dim)
         return default
+    return checked_frequencies(frequencies, head_dim, "x")
+
+
+def checked_frequencies(frequencies: ArrayLike, head_dim: int, turned: str) -> Array:
+    """`turned` names the array that they are for."""
     array = float_array("frequencies", frequencies)
     if array.ndim != 1 or 2 * array.size > head_dim:
         raise InvalidArgumentError(
-            f"frequencies has shape {array.shape}; pass one for each pair that turns, of the {head_dim // 2} in x"
+            f"frequencies has shape {array.shape}; "
+            f"pass one for each pair that turns, of the {head_dim // 2} in {turned}"
         )
     if isinstance(array, np.ndarray) and not (np.abs(array.astype(FLOAT64)) <= FLOAT32_MAX).all():
         raise InvalidArgumentError("frequencies holds NaN, infinity or a number past fp32's range; pass finite ones")
@@ -96,11 +102,11 @@ def _checked_frequencies(frequencies: ArrayLike, base: float, head_dim: int) -> 
 
 
 @functools.lru_cache(maxsize=16)
-def _rates(frequencies: tuple[float, ...]) -> HostArray:
+def rates(frequencies: tuple[float, ...]) -> HostArray:
     """As shaders/include/rotary.glsl takes them: 64-bit fractions of a turn, as words, in whole 16-byte vectors."""
     ratios = (frequency.as_integer_ratio() for frequency in frequencies)
-    rates = [numerator * _INVERSE_TWO_PI // (denominator << 192) % 2**64 for numerator, denominator in ratios]
-    return np.array(rates + [0] * (2 - len(rates) % 2), "<u8").view("<u4")
+    turns = [numerator * _INVERSE_TWO_PI // (denominator << 192) % 2**64 for numerator, denominator in ratios]
+    return np.array(turns + [0] * (2 - len(turns) % 2), "<u8").view("<u4")
 
 
 def _launch(x: Tensor, positions: Tensor, frequencies: Array, interleaved: bool, result: Tensor) -> None:
@@ -108,7 +114,7 @@ def _launch(x: Tensor, positions: Tensor, frequencies: Array, interleaved: bool,
     if isinstance(frequencies, Tensor):
         table, table_format = resident(frequencies, device, "frequencies"), FORMATS[frequencies.dtype]
     else:
-        table = upload(_rates(tuple(frequencies.astype(FLOAT64).tolist())), device, "frequencies")
+        table = upload(rates(tuple(frequencies.astype(FLOAT64).tolist())), device, "frequencies")
         table_format = NO_FORMAT
     limits, width = device.capabilities.limits, width_for(x.dtype.itemsize, (x, result), pairs)
     threads, steps = plan.workgroup_threads(limits), (x.shape[3] - pairs) // width
