@@ -68,6 +68,29 @@ def test_no_check_is_skipped(device, make_device):
             vkattn.attention(**{"q": q, "k": k, "v": v, "out": out, **valid, name: value})
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("call", "values"),
+    [
+        (lambda q, value: vkattn.attention(q, q, q, scale=value), (0.5, 2.0)),
+        (lambda q, value: vkattn.attention(q, q, q, kv_lens=(value,)), (1, 3)),
+        (lambda q, value: vkattn.rms_norm(q, eps=value), (0.5, 2.0)),
+        (lambda q, value: vkattn.rope(q, (0, 1, 2, value)), (3, 9)),
+    ],
+)
+def test_a_tensor_in_place_of_a_number_is_read_on_every_call(device, call, values):
+    q = resident(device)[0]
+    for value in values:
+        assert np.array_equal(call(q, vkattn.to_device(np.array(value), device)), call(q, value))
+
+
+@pytest.mark.once
+def test_a_tensor_is_no_flag(device):
+    tensors, flag = resident(device), vkattn.zeros((), bool, device)
+    with refused(device, "^causal "):
+        vkattn.attention(*tensors, causal=flag)
+
+
 def test_like_steps_are_planned_once_and_take_one_submission(vulkan_only, device, plans):
     model = Modelled(device, capacity=77)
     for _ in range(5):

@@ -30,7 +30,7 @@ MOST_TOKENS = 2**28  # positions and their differences then fit 32-bit integers
 def one_of(name: str, value: object, choices: Collection[T]) -> T:
     """The choice that `value` equals."""
     try:
-        if type(value) is str or getattr(value, "ndim", 0) == 0:
+        if type(value) is str or (getattr(value, "ndim", 0) == 0 and not isinstance(value, Tensor)):
             for choice in choices:
                 if choice == value:
                     return choice

@@ -1,7 +1,8 @@
 """Remembers the dispatches of calls on `Tensor`s, so that a like call only has to bind its own buffers.
 
 Checking and planning a call takes far longer than a decode step runs. Both depend only on its signature: the scalars,
-the layout of each tensor, and which tensors share a buffer. A call that raises is never remembered.
+the layout of each tensor, and which tensors share a buffer. A call that raises is never remembered, nor one that
+reads a tensor's values on the host, as `scale=tensor` does.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -52,8 +53,9 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
         if len(dispatches) <= _MOST_DISPATCHES:
             dispatches.append(dispatch)
 
+    downloads = device.overheard_downloads
     result = device.overhear(lambda: function(*args, **kwargs), keep)
-    if 0 < len(dispatches) <= _MOST_DISPATCHES:
+    if 0 < len(dispatches) <= _MOST_DISPATCHES and device.overheard_downloads == downloads:
         if len(known) >= _MOST_CALLS:
             del known[next(iter(known))]
         known[key] = _Prepared(dispatches, result, arguments, buffers)

@@ -52,6 +52,7 @@ class _Observers(threading.local):
     graph: Graph | None = None
     profiles: tuple[Profile, ...] = ()
     listener: Callable[[Dispatch], None] | None = None
+    overheard_downloads: int = 0
 
 
 def _serialized(method: Callable[Concatenate[Device, P], T]) -> Callable[Concatenate[Device, P], T]:
@@ -226,6 +227,11 @@ class Device:
             self._observers.listener = outer
 
     @property
+    def overheard_downloads(self) -> int:
+        """How many downloads this thread has made inside `overhear`, but for the unobserved ones."""
+        return self._observers.overheard_downloads
+
+    @property
     def is_usable(self) -> bool:
         """False once it is closed, lost or disowned."""
         return self._fault is None
@@ -304,6 +310,7 @@ class Device:
     def download(self, buffer: Buffer, offset: int, count: int, dtype: DType, *, tainted: bool = False) -> HostArray:
         """Wait, and return `count` elements from byte `offset`. A taint raises, unless `tainted` data is welcome."""
         self._check_read(() if tainted else buffer.taints)
+        self._observers.overheard_downloads += self._observers.listener is not None
         _check_range(buffer, offset, count * dtype.itemsize)
         host_memory.require(count * dtype.itemsize)
         try:
