@@ -1,5 +1,8 @@
 """The optional inputs share three bindings, so that `auto` runs with every option on a device that has eight."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from attention_cases import FP32, assert_close, check, every_option, normal, on_gpu, paged, qkv, software_tries_only
@@ -66,3 +69,16 @@ def test_a_cache_and_linear_in_eight_buffers(make_device, dtype):
 @pytest.mark.parametrize("shader", ["coopmat.fp16", "portable", "decode", "decode.fp16"])
 def test_the_push_constants_have_room(shader):
     assert max(member.offset for member in load_module(shader).push_constants) + 4 <= 128 - 16
+
+
+@pytest.mark.once
+def test_a_parameter_block_does_not_keep_its_device_open():
+    device = vkattn.Device()
+    vkattn.attention(*qkv(queries=1, dtype=FP32), return_lse=True, device=device)
+    dropped = weakref.ref(device)
+    gc.disable()
+    try:
+        del device
+        assert dropped() is None
+    finally:
+        gc.enable()

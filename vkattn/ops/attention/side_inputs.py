@@ -1,6 +1,5 @@
 """Fits attention's optional inputs into three bindings, as shaders/ops/attention/side_inputs.glsl reads them."""
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from vkattn.dtypes import FLOAT32, FORMATS, INT32
 from vkattn.integers import ceil_div
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.runtime.device import Device
+from vkattn.runtime.dispatcher import Buffer
 
 _IN_SIDE0, _BEHIND_PARAMETERS = 1, 3
 _KEPT_PARAMETER_BLOCKS = 256
@@ -89,12 +89,16 @@ def used_strides(tensor: Tensor | None, axes: int) -> list[int]:
 
 
 def _parameter_block(device: Device, *words: int) -> Tensor:
-    def upload(*words: int) -> Tensor:
-        block = Tensor.empty(device, (len(words),), INT32)
-        device.upload(block.buffer, 0, np.array(words), INT32)
-        return block
-
-    return device.memo("parameter blocks", lambda: functools.lru_cache(_KEPT_PARAMETER_BLOCKS)(upload))(*words)
+    """The device remembers only buffers: a `Tensor` would refer back to it, and keep it open once it is dropped."""
+    blocks: dict[tuple[int, ...], Buffer] = device.memo("parameter blocks", dict)
+    buffer = blocks.pop(words, None)
+    if buffer is None:
+        buffer = device.allocate(len(words) * INT32.itemsize)
+        device.upload(buffer, 0, np.array(words), INT32)
+    blocks[words] = buffer  # the most recently used is last
+    if len(blocks) > _KEPT_PARAMETER_BLOCKS:
+        del blocks[next(iter(blocks))]
+    return Tensor(device, buffer, INT32, (len(words),), (1,), 0)
 
 
 def _joined(*arrays: Tensor) -> Tensor:
