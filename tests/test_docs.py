@@ -19,7 +19,7 @@ pytestmark = pytest.mark.once
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
-LAYERS = ("rms_norm", "layer_norm", "rope", "embedding")
+LAYERS = ("rms_norm", "layer_norm", "rope", "embedding", "sample")
 TENSORS = ("to_device", "empty", "concatenate")
 OPTIONAL_PACKAGES = ("gguf", "onnx", "torch", "transformers")
 

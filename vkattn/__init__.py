@@ -29,6 +29,7 @@ from vkattn.ops.layers.norms import layer_norm, rms_norm
 from vkattn.ops.layers.rope import rope
 from vkattn.ops.linear.api import linear
 from vkattn.ops.linear.weight import QuantizedWeight
+from vkattn.ops.sampling.api import sample
 from vkattn.runtime.device import Device
 from vkattn.runtime.process import default_device
 
@@ -64,6 +65,7 @@ __all__ = [
     "multihead_attention",
     "rms_norm",
     "rope",
+    "sample",
     "scaled_dot_product_attention",
     "to_device",
     "zeros",
