@@ -230,3 +230,33 @@ def test_refusals(device, action, error, words):
         action(tensor)
     assert isinstance(raised.value, vkattn.VkattnError)
     assert_same(tensor, array)
+
+
+def test_a_later_read_gives_what_the_tensor_held_when_it_began(device):
+    """Whatever is written, uploaded or read in between, and in whichever order they are asked for."""
+    values = np.arange(24, dtype=np.int32).reshape(4, 6)
+    tensor, reads = vkattn.to_device(values, device), []
+    for step in range(40):
+        reads += [(tensor.numpy_later(), values + step), (tensor[::-1, 2].numpy_later(), values[::-1, 2] + step)]
+        tensor += 1
+        if step % 8 == 0:
+            assert vkattn.to_device(np.full(4096, -1, np.int32), device).numpy().max() == -1
+    for read, wanted in [*reversed(reads), reads[-1]]:
+        np.testing.assert_array_equal(read(), wanted, strict=True)
+
+
+@pytest.mark.parametrize("size", [0, 5 << 20])
+def test_a_later_read_may_have_any_size(device, size):
+    values = np.arange(size, dtype=np.int32)
+    np.testing.assert_array_equal(vkattn.to_device(values, device).numpy_later()(), values)
+
+
+def test_a_later_read_raises_in_a_capture_and_once_the_device_is_closed(make_device):
+    device = make_device()
+    tensor = vkattn.zeros(4, device=device)
+    with pytest.raises(vkattn.InvalidArgumentError, match="inside capture"), device.capture():
+        tensor.numpy_later()
+    read = tensor.numpy_later()
+    device.close()
+    with pytest.raises(vkattn.InvalidArgumentError, match="closed"):
+        read()

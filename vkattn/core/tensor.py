@@ -6,7 +6,7 @@ The modules that compute on a `Tensor` import this one, so its methods import th
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,12 @@ class Tensor(NDArrayOperatorsMixin):
             return self.device.download(self.buffer, self.offset * itemsize, span, self.dtype).reshape(self.shape)
         lowest = self.unreversed().offset
         return self._over(self.device.download(self.buffer, lowest * itemsize, span, self.dtype), lowest).copy()
+
+    def numpy_later(self) -> Callable[[], HostArray]:
+        """Start to copy what this tensor holds now. Calling the result waits for that, but for no later work."""
+        dense = self if self.is_dense else self.copy()
+        result = self.device.start_download(dense.buffer, dense.offset * self.dtype.itemsize, self.size, self.dtype)
+        return lambda: result().reshape(dense.shape)
 
     def item(self) -> Any:
         """Wait for the one element, and return it as a Python number."""

@@ -311,15 +311,24 @@ class Device:
         """Wait, and return `count` elements from byte `offset`. A taint raises, unless `tainted` data is welcome."""
         self._check_read(() if tainted else buffer.taints)
         self._observers.overheard_downloads += self._observers.listener is not None
-        _check_range(buffer, offset, count * dtype.itemsize)
-        host_memory.require(count * dtype.itemsize)
-        try:
-            out = np.empty(count, dtype)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"the host cannot hold the result: {error}") from None
+        out = _room_for_download(buffer, offset, count, dtype)
         if count:
             self.dispatcher.read(buffer, offset, out)
         return out
+
+    @_serialized
+    def start_download(self, buffer: Buffer, offset: int, count: int, dtype: DType) -> Callable[[], HostArray]:
+        """As `download`, but it returns what waits, for the work up to now only, and then gives the elements."""
+        self._check_read(buffer.taints)
+        out = _room_for_download(buffer, offset, count, dtype)
+        finish = self.dispatcher.start_read(buffer, offset, out) if count else lambda: None
+
+        def result() -> HostArray:
+            with self.operation():
+                finish()
+            return out
+
+        return result
 
     @_serialized
     def create_image(self, extent: tuple[int, int, int], texels: TexelFormat, flat: bool = False) -> Image:
@@ -424,6 +433,15 @@ class Device:
 def _check_range(buffer: Buffer, offset: int, nbytes: int) -> None:
     if nbytes and not 0 <= offset <= buffer.nbytes - nbytes:
         raise InvalidArgumentError(f"bytes {offset:,} to {offset + nbytes:,} are outside a buffer of {buffer.nbytes:,}")
+
+
+def _room_for_download(buffer: Buffer, offset: int, count: int, dtype: DType) -> HostArray:
+    _check_range(buffer, offset, count * dtype.itemsize)
+    host_memory.require(count * dtype.itemsize)
+    try:
+        return np.empty(count, dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host cannot hold the result: {error}") from None
 
 
 def _open(backend: str, index: int, capabilities: Capabilities) -> Dispatcher:

@@ -125,6 +125,11 @@ class Dispatcher(ABC):
     def read(self, buffer: Buffer, offset: int, out: HostArray) -> None:
         """Wait for earlier work, and fill the contiguous `out` from byte `offset`."""
 
+    def start_read(self, buffer: Buffer, offset: int, out: HostArray) -> Callable[[], None]:
+        """As `read`, but `out` need only be filled once the result is called, which waits for no later work."""
+        self.read(buffer, offset, out)
+        return lambda: None
+
     @abstractmethod
     def create_image(self, extent: tuple[int, int, int], texels: TexelFormat, flat: bool = False) -> Image: ...
 

@@ -95,6 +95,11 @@ class VulkanDispatcher(Dispatcher):
         self._after_barrier = self._number + 1
         self._memory.trim()
 
+    def start_read(self, buffer: Buffer, offset: int, out: HostArray) -> Callable[[], None]:
+        finish = self._staging.start_read(cast(VulkanBuffer, buffer), offset, out)
+        self._after_barrier = self._number + 1
+        return finish
+
     def create_image(self, extent: tuple[int, int, int], texels: TexelFormat, flat: bool = False) -> Image:
         self._queue.collect()
         return VulkanImage(self.context, self._memory, self._queue, extent, texels, flat)

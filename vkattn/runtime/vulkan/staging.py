@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -49,6 +49,13 @@ class _Slot:
         self.bytes: HostArray = np.frombuffer(mapped, np.uint8)
         self.used = 0
         self.submission = 0  # the last that uses it
+        self.awaited: dict[int, HostArray] = {}  # what the reads that `start_read` began will fill, by their place
+
+    def recycle(self) -> None:
+        """Make all of it free, once the device is done with it."""
+        for start, out in self.awaited.items():
+            out[...] = self.bytes[start : start + out.size]
+        self.awaited, self.used = {}, 0
 
 
 class Staging:
@@ -81,6 +88,24 @@ class Staging:
         while arriving:
             self._receive(*arriving.popleft())
 
+    def start_read(self, buffer: VulkanBuffer, offset: int, out: HostArray) -> Callable[[], None]:
+        """Queue the copy, and return what waits for it and fills `out`. More than a slot is read at once."""
+        if out.nbytes > SLOT_BYTES:
+            self.read(buffer, offset, out)
+            return lambda: None
+        target = out.reshape(-1).view(np.uint8)
+        slot, start = self._reserve(target.size)
+        self._queue_copy(slot, buffer.raw, offset, slot.raw, start, target.size)
+        slot.awaited[start], submission = target, slot.submission
+
+        def finish() -> None:
+            if slot.awaited.get(start) is target:
+                self._queue.wait(submission)
+                target[...] = slot.bytes[start : start + target.size]
+                del slot.awaited[start]
+
+        return finish
+
     def close(self) -> None:
         """Stop the threads, which may be writing to a slot."""
         if self._threads is not None:
@@ -102,7 +127,7 @@ class Staging:
         candidates = [slot for slot in self._slots if slot not in unread] if unread else self._slots
         for slot in candidates:
             if self._queue.is_done(slot.submission):
-                slot.used = 0
+                slot.recycle()
             if slot.used + nbytes <= SLOT_BYTES:
                 break
         else:
@@ -112,7 +137,7 @@ class Staging:
             else:
                 slot = min(candidates, key=lambda slot: slot.submission)
                 self._queue.wait(slot.submission)
-                slot.used = 0
+                slot.recycle()
         start = slot.used
         slot.used += round_up(nbytes, 256)
         return slot, start
