@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from command_line import toolchain_or_skip
 from language_models import files
+from tiny_models import write_speaker
 
 import vkattn
 from vkattn import kernels
@@ -79,7 +80,10 @@ def test_the_example_runs(page, source, tmp_path, monkeypatch):
         source = source.replace(f'"{model}"', repr(files(model)))
     if "from_glsl" in source:
         toolchain_or_skip()
-    if '"model.gguf"' in source:
+    if "vkattn.models" in source:
+        pytest.importorskip("transformers")
+        write_speaker("model.gguf", "Nile")
+    elif '"model.gguf"' in source:
         write_gguf("model.gguf")
     if "init_process_group" in source:
         stand_in_for_torchrun(monkeypatch)

@@ -47,7 +47,7 @@ def test_imports_run_downwards():
         for name in imported_names(source):
             package, *rest = name.split(".")
             other = rest[0] if rest and rest[0] in depth else "__init__"
-            if own == "integrations" and name in PUBLIC:
+            if (own == "integrations" and name in PUBLIC) or (own == "models" and name == "vkattn"):
                 continue
             if package == "vkattn" and other != own and depth[other] <= depth[own]:
                 upward.append(f"{source.relative_to(ROOT)} imports {name}")
@@ -69,6 +69,17 @@ def test_the_integrations_reach_the_device_only_through_the_public_api():
     allowed = tuple(f"vkattn.{name}." for name in (*on_host, "dtypes", "errors", "integers", "integrations"))
     names = {name for source in PACKAGE.glob("integrations/**/*.py") for name in imported_names(source)}
     assert {name for name in names - PUBLIC if name.startswith("vkattn.") and not name.startswith(allowed)} == set()
+
+
+def test_the_models_reach_the_device_only_through_the_public_api():
+    """They write `vkattn.linear` as a user does. The rest runs on the host: argument checks, facts and files."""
+    on_host = ("core.arguments", "ops.linear.formats", "runtime.disk_cache", "dtypes", "errors", "integers", "models")
+    sources = list(PACKAGE.glob("models/*.py"))
+    imported = {name for source in sources for name in imported_names(source) if name.startswith("vkattn.")}
+    assert {name for name in imported if not name.startswith(tuple(f"vkattn.{each}" for each in on_host))} == set()
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text(encoding="utf-8")))]
+    named = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "vkattn"}
+    assert "linear" in named and named <= {*vkattn.__all__, "__version__"}
 
 
 def module_of(name):

@@ -2,6 +2,7 @@
 
 from vkattn import integrations as integrations
 from vkattn import kernels as kernels
+from vkattn import models as models
 from vkattn.core.arrays import to_device
 from vkattn.core.building import concatenate, empty, zeros
 from vkattn.core.elementwise import elementwise, erf

@@ -10,6 +10,7 @@ from vkattn.cli.bench import run_benchmark
 from vkattn.cli.check import check_kernels
 from vkattn.cli.compile import compile_shaders
 from vkattn.cli.devices import list_devices
+from vkattn.cli.generate import generate_text
 from vkattn.cli.run import run_attention
 from vkattn.errors import VkattnError
 
@@ -18,6 +19,7 @@ app.command("bench")(run_benchmark)
 app.command("check")(check_kernels)
 app.command("compile")(compile_shaders)
 app.command("devices")(list_devices)
+app.command("generate")(generate_text)
 app.command("run")(run_attention)
 
 

@@ -1,0 +1,157 @@
+"""Prompts in chunks, steps as replays, and sequences that run together."""
+
+import numpy as np
+import pytest
+from tiny_models import CONTEXT, VOCABULARY, random_ids, random_tensors, write_model
+
+import vkattn
+
+DRAWN = dict(temperature=0.9, top_k=50, top_p=0.95)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "model.gguf"
+    write_model(path, formats={"blk": "Q8_0"})
+    return vkattn.models.load(path)
+
+
+def sequences(steps):
+    return [[id for id in column if id is not None] for column in zip(*steps, strict=True)]
+
+
+def assert_greedy(model, prompt, new):
+    """Each is the likeliest after those before it, but for rounding."""
+    logits = model.logits(prompt + new[:-1])[len(prompt) - 1 :]
+    assert (logits[np.arange(len(new)), new] > logits.max(axis=1) - 0.01).all()
+
+
+def test_greedy_tokens_are_the_likeliest(model):
+    prompt = random_ids(9)
+    new = list(model.tokens(prompt, 6))
+    assert len(new) == 6 and len(set(new)) > 2
+    assert_greedy(model, prompt, new)
+
+
+@pytest.mark.once
+def test_long_prompts_go_in_chunks(tmp_path):
+    """Sixteen sequences leave a chunk 128 tokens of each. They end in different chunks, and at a chunk's edge."""
+    write_model(tmp_path / "model.gguf", tensors=random_tensors(layers=2))
+    model = vkattn.models.load(tmp_path / "model.gguf", context=300)
+    prompts, told = [random_ids(length, length) for length in (270, 128, 129, 1, *range(2, 14))], []
+    together = sequences(model.tokens(prompts, 3, progress=lambda *both: told.append(both)))
+    assert told == [(128, 270), (256, 270), (270, 270)]
+    for prompt, new in zip(prompts[:4], together, strict=False):
+        assert_greedy(model, prompt, new)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("options", [{}, DRAWN | {"seed": 7}], ids=["greedy", "drawn"])
+def test_sequences_run_together_as_if_alone(model, options):
+    """One fills the context early, and one meets a stop."""
+    prompts = [random_ids(3, 1), random_ids(CONTEXT - 2, 2), random_ids(20, 3)]
+    stop = [list(model.tokens(prompts[2], 5, **options))[-1]]
+    alone = [list(model.tokens(prompt, 9, stop=stop, **options)) for prompt in prompts]
+    assert [len(new) for new in alone] == [9, 3, 4]
+    assert sequences(model.tokens(prompts, 9, stop=stop, **options)) == alone
+
+
+@pytest.mark.once
+def test_seeds(model):
+    prompt = random_ids(4)
+    first, second = (list(model.tokens(prompt, 12, **DRAWN, seed=seed)) for seed in (1, 2**32 - 1))
+    assert first != second
+    assert sequences(model.tokens([prompt] * 2, 12, **DRAWN, seed=[2**32 - 1, 1])) == [second, first]
+    unseeded = sequences(model.tokens([prompt] * 2, 12, **DRAWN))
+    assert unseeded[0] != unseeded[1]
+
+
+@pytest.mark.once
+def test_each_step_draws_anew(model):
+    """At this temperature all tokens are as likely, so a draw that was repeated would repeat its token."""
+    assert len(set(model.tokens([5], 20, temperature=1e6, seed=0))) > 15
+
+
+@pytest.mark.once
+def test_a_sequence_ends_with_the_context(model):
+    assert len(list(model.tokens(random_ids(CONTEXT - 4), None))) == 5
+    assert len(list(model.tokens(random_ids(CONTEXT), 10))) == 1
+    assert list(model.tokens([5], 0)) == []
+
+
+@pytest.mark.once
+def test_a_token_is_one_replay_and_one_read(model, vulkan_only):
+    list(model.tokens([5], 3))
+    ids = model.tokens([5], 30)
+    next(ids), next(ids)
+    before = model.device.statistics()
+    for _ in range(10):
+        next(ids)
+    after = model.device.statistics()
+    assert after.submissions - before.submissions == 2 * 10
+    for unchanged in ("bytes_uploaded", "bytes_in_use", "pipelines_compiled"):
+        assert getattr(after, unchanged) == getattr(before, unchanged)
+
+
+@pytest.mark.once
+def test_the_graphs_that_are_kept_are_few(model):
+    def memory_after(temperatures):
+        for temperature in temperatures:
+            list(model.tokens([5], 2, temperature))
+        model.device.synchronize()
+        return model.device.statistics().bytes_in_use
+
+    assert memory_after(np.linspace(1, 2, 6)) >= memory_after(np.linspace(3, 4, 6))
+
+
+@pytest.mark.once
+def test_reuse_reads_only_what_is_new(model):
+    def read_and_new(prompt, **options):
+        told = []
+        new = list(model.tokens(prompt, 4, progress=lambda done, total: told.append(total), **options))
+        return told[-1], new
+
+    prompt = random_ids(10)
+    longer = prompt + read_and_new(prompt)[1] + random_ids(3, 1)
+    read, new = read_and_new(longer, reuse=True)
+    assert read == 4  # the last token that was drawn, and the three
+    assert read_and_new(longer, reuse=True) == (1, new)
+    assert read_and_new(longer) == (17, new)
+    assert read_and_new(longer[:5] + [4, 4], reuse=True)[0] == 2
+    model.logits([7, 8])
+    assert read_and_new(longer, reuse=True) == (17, new)
+
+
+@pytest.mark.once
+def test_a_later_call_ends_an_open_stream(model):
+    wanted = list(model.tokens([6], 4))
+    ids = model.tokens([5], 10)
+    next(ids), next(ids)
+    assert list(model.tokens(np.array([6]), 4)) == wanted
+    with pytest.raises(vkattn.InvalidArgumentError, match="a later call has taken"):
+        next(ids)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(prompt=[5] * (CONTEXT + 1)), "has 65 tokens, past the context of 64"),
+        (dict(prompt=[[5], []]), r"prompt\[1\] is empty"),
+        (dict(prompt=[]), "prompt is empty"),
+        (dict(prompt=[VOCABULARY]), "an id of prompt is 264"),
+        (dict(prompt=[1.5]), "an id of prompt is 1.5"),
+        (dict(prompt=None), "prompt is NoneType"),
+        (dict(prompt=[[5], [6]], reuse=True), "reuse is for one prompt"),
+        (dict(max_tokens=-1), "max_tokens is -1"),
+        (dict(temperature=-1), "temperature is -1"),
+        (dict(top_k=0), "top_k is 0"),
+        (dict(top_p=1.5), "top_p is 1.5"),
+        (dict(seed=[1, 2]), "one for each of 1 prompts"),
+        (dict(seed=-1), "seed is -1"),
+        (dict(stop=3), "stop is 3"),
+    ],
+)
+def test_bad_arguments_raise_at_the_call(model, arguments, message):
+    with pytest.raises(vkattn.InvalidArgumentError, match=message):
+        model.tokens(**{"prompt": [5]} | arguments)

@@ -1,0 +1,147 @@
+"""Sequences that run together: their cache, what passes from step to step on the device, and the steps' graphs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import vkattn
+from vkattn.dtypes import HostArray
+from vkattn.integers import spans
+from vkattn.models.config import Config
+from vkattn.models.decoder import Decoder
+from vkattn.models.weights import Progress
+
+_FEWEST_CHUNK_TOKENS = 16
+_MOST_CHUNK_ROWS = 2048
+_CHUNK_BYTES = 128 << 20  # for the widest chunk's graph. All the narrower ones together take as much again
+_LOGITS_BYTES = 64 << 20
+_SAMPLINGS_KEPT = 4
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+
+
+def _power_of_two_below(limit: int) -> int:
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def chunk_rows(config: Config) -> int:
+    """The tokens of all sequences that go through the model at once. A graph holds about one layer's activations."""
+    gate_and_up = 2 * np.dtype(config.architecture.feed_forward_dtype).itemsize
+    heads = (config.heads + 2 * config.kv_heads) * config.head_dim
+    row_bytes = (gate_and_up + 2) * config.feed_forward + 4 * heads + 4 * config.width
+    return _power_of_two_below(min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS))
+
+
+class _Chunk:
+    """The graph that reads up to `tokens` more of each prompt, and leaves in `last` the state after the last."""
+
+    def __init__(self, decoder: Decoder, cache: vkattn.KVCache, last: vkattn.Tensor, tokens: int) -> None:
+        self._batch, self._tokens = batch, _ = cache.batch, tokens
+        self._inputs = vkattn.empty(batch * (tokens + 2), "int32", decoder.device)  # one upload serves all three
+        ids, counts, rows = self._inputs[: -2 * batch], self._inputs[-2 * batch : -batch], self._inputs[-batch:]
+        keep_unless_read = vkattn.elementwise(lambda count, new, old: np.where(count > 0, new, old))
+        with decoder.device.capture() as self._graph:
+            new = decoder.hidden(ids.reshape(batch, tokens), cache, counts, rows.reshape(batch, 1))
+            keep_unless_read(counts.reshape(batch, 1, 1), new, last, out=last)
+            del new
+
+    def run(self, pieces: Sequence[Sequence[int]]) -> None:
+        ids, counts = np.zeros((self._batch, self._tokens), np.int32), np.array([len(piece) for piece in pieces])
+        for row, piece in zip(ids, pieces, strict=True):
+            row[: len(piece)] = piece
+        rows = np.arange(self._batch) * self._tokens + np.maximum(counts - 1, 0)
+        vkattn.to_device(np.concatenate([ids.ravel(), counts, rows], dtype=np.int32), out=self._inputs)
+        self._graph.replay()
+
+
+class Batch:
+    def __init__(self, decoder: Decoder, size: int, context: int, cache_dtype: Any) -> None:
+        config, device = decoder.config, decoder.device
+        self._decoder, self.size = decoder, size
+        self._cache = vkattn.KVCache(
+            size,
+            config.kv_heads,
+            config.head_dim,
+            layers=config.layers,
+            dtype=cache_dtype,
+            capacity=context,
+            device=device,
+        )
+        self.ids = vkattn.zeros((size, 1), "int32", device)  # the tokens drawn last, which the next step reads
+        self._seeds = vkattn.zeros((size, 2), "int32", device)  # each with the number of its draws
+        self._last = vkattn.zeros((size, 1, config.width), "float32", device)
+        self._chunk_tokens = _power_of_two_below(min(chunk_rows(config) // size, 2 * context - 1))
+        self._lengths = [0] * size  # the cache's own would have to be asked for
+        self._chunks: dict[int, _Chunk] = {}  # by their tokens, a power of two
+        self._steps: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def logits(self, ids: Sequence[int]) -> HostArray:
+        """Those of every token of one sequence, from an empty cache."""
+        decoder = self._decoder
+        self._cache.reset()
+        result = np.empty((len(ids), decoder.vocabulary), np.float32)
+        step = min(self._chunk_tokens, _power_of_two_below(_LOGITS_BYTES // result[0].nbytes))
+        for start, count in spans(len(ids), step):
+            piece = vkattn.to_device(np.array([ids[start : start + count]], np.int32), decoder.device)
+            result[start : start + count] = decoder.logits(decoder.hidden(piece, self._cache)).numpy()[0]
+        return result
+
+    def truncate(self, lengths: Sequence[int]) -> None:
+        """Keep so many tokens of each sequence, which has at least that many."""
+        self._cache.truncate(lengths)
+        self._lengths = list(lengths)
+
+    def read(self, prompts: Sequence[Sequence[int]], progress: Progress | None) -> None:
+        """Add one token or more to each sequence."""
+        longest = max(map(len, prompts))
+        for start, count in spans(longest, self._chunk_tokens):
+            tokens = min(_power_of_two_below(2 * max(count, _FEWEST_CHUNK_TOKENS) - 1), self._chunk_tokens)
+            if tokens not in self._chunks:
+                self._chunks[tokens] = _Chunk(self._decoder, self._cache, self._last, tokens)
+            self._chunks[tokens].run([prompt[start : start + count] for prompt in prompts])
+            if progress is not None:
+                self._decoder.device.synchronize()
+                progress(start + count, longest)
+        self._lengths = [length + len(prompt) for length, prompt in zip(self._lengths, prompts, strict=True)]
+
+    def draw_first(self, sampling: Sampling, seeds: HostArray) -> None:
+        """Draw the token after each prompt into `ids`."""
+        if sampling.temperature:
+            pairs = np.stack([seeds.astype(np.uint32).view(np.int32), np.zeros(self.size, np.int32)], axis=1)
+            vkattn.to_device(pairs, out=self._seeds)
+        self._graph(("first", sampling), lambda: self._draw(self._last, sampling)).replay()
+
+    def draw_next(self, sampling: Sampling) -> None:
+        """Add `ids` to the sequences, and draw the next into it. This is one replay."""
+        if self._cache.capacity in self._lengths:  # such a sequence has ended, but takes part in each step
+            self.truncate([length % self._cache.capacity for length in self._lengths])
+        self._graph(("next", sampling), lambda: self._step(sampling)).replay()
+        self._lengths = [length + 1 for length in self._lengths]
+
+    def _step(self, sampling: Sampling) -> None:
+        if sampling.temperature:
+            draws = self._seeds[:, 1]
+            draws += 1
+        self._draw(self._decoder.hidden(self.ids, self._cache), sampling)
+
+    def _draw(self, hidden: vkattn.Tensor, sampling: Sampling) -> None:
+        logits = self._decoder.logits(hidden)[:, 0]
+        vkattn.sample(logits, **sampling._asdict(), seed=self._seeds, out=self.ids[:, 0])
+
+    def _graph(self, key: Hashable, calls: Callable[[], None]) -> Any:
+        if key not in self._steps:
+            if len(self._steps) >= 2 * _SAMPLINGS_KEPT:
+                self._steps.popitem(last=False)
+            with self._decoder.device.capture() as graph:
+                calls()
+            self._steps[key] = graph
+        self._steps.move_to_end(key)
+        return self._steps[key]

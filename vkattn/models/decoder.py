@@ -1,0 +1,164 @@
+"""The model's definition: a decoder of Llama's kind, with the variations that `Architecture` lists.
+
+The residual stream is fp32, since real models outgrow fp16 there. A layer is four products, one write to the cache and
+attention; the norms, the activation and the residual sums are inside the products.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+import vkattn
+from vkattn.dtypes import HostArray
+from vkattn.models.config import Config
+from vkattn.models.gguf_file import GGUFFile
+from vkattn.models.weights import Expected, Projection, Uploader, project
+
+
+def expected_tensors(config: Config, file: GGUFFile) -> Iterator[Expected]:
+    table = file.tensors.get("token_embd.weight")
+    width, vocabulary = config.width, max(table.shape[0], 1) if table else 1
+    q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    matrices = {
+        "attn_q": (q_width, width),
+        "attn_k": (kv_width, width),
+        "attn_v": (kv_width, width),
+        "attn_output": (width, q_width),
+        "ffn_gate": (config.feed_forward, width),
+        "ffn_up": (config.feed_forward, width),
+        "ffn_down": (width, config.feed_forward),
+    }
+    norms = {"attn_norm": width, "ffn_norm": width}
+    if config.architecture.head_norms:
+        norms |= {"attn_q_norm": config.head_dim, "attn_k_norm": config.head_dim}
+    if config.architecture.output_norms:
+        norms |= {"post_attention_norm": width, "post_ffw_norm": width}
+
+    yield "token_embd.weight", (vocabulary, width), True
+    yield "output_norm.weight", (width,), True
+    yield "output.weight", (vocabulary, width), False
+    yield "rope_freqs.weight", (config.rotary_dim // 2,), False
+    for index in range(config.layers):
+        for name, shape in matrices.items():
+            yield f"blk.{index}.{name}.weight", shape, True
+            yield f"blk.{index}.{name}.bias", shape[:1], False
+        for name, size in norms.items():
+            yield f"blk.{index}.{name}.weight", (size,), True
+
+
+def _frequencies(config: Config, base: float) -> HostArray:
+    return base ** (-np.arange(0, config.rotary_dim, 2, dtype=np.float64) / config.rotary_dim)
+
+
+def _pick(x: vkattn.Tensor, rows: vkattn.Tensor) -> vkattn.Tensor:
+    """[B,1,·] from [B,T,·], where `rows` [B,1] count through all B × T."""
+    picked: vkattn.Tensor = vkattn.embedding(rows, x.reshape(-1, x.shape[-1]))
+    return picked
+
+
+class Layer:
+    def __init__(self, config: Config, index: int, weights: Uploader, global_frequencies: HostArray) -> None:
+        self.config, self.index = config, index
+        architecture, block, window = config.architecture, f"blk.{index}", config.window(index)
+        self.window = None if window is None else (window - 1, 0)
+        self.frequencies = global_frequencies if window is None else _frequencies(config, config.window_rope_base)
+
+        def norm(name: str, present: bool = True) -> vkattn.Tensor | None:
+            return weights.vector(f"{block}.{name}") if present else None
+
+        self.attention_norm = norm("attn_norm")
+        self.qkv = weights.projections(f"{block}.attn_q", f"{block}.attn_k", f"{block}.attn_v")
+        self.q_norm = norm("attn_q_norm", architecture.head_norms)
+        self.k_norm = norm("attn_k_norm", architecture.head_norms)
+        self.output = weights.projection(f"{block}.attn_output")
+        self.output_norm = norm("post_attention_norm", architecture.output_norms)
+        self.feed_forward_norm = norm("ffn_norm")
+        self.gate_up = weights.projections(f"{block}.ffn_gate", f"{block}.ffn_up")
+        self.down = weights.projection(f"{block}.ffn_down")
+        self.down_norm = norm("post_ffw_norm", architecture.output_norms)
+
+    def attend(self, x: vkattn.Tensor, cache: vkattn.KVCache, first: vkattn.Tensor) -> vkattn.Tensor:
+        """Store the keys and values of x [B,T,width], whose positions start at `first`, and give the heads' results."""
+        config, (batch, tokens, _) = self.config, x.shape
+        projected = project(x, self.qkv, norm=self.attention_norm, eps=config.eps)
+        q, k, v = (each.reshape(batch, tokens, -1, config.head_dim) for each in projected)
+        if config.architecture.head_norms:
+            q, k = vkattn.rms_norm(q, self.q_norm, config.eps), vkattn.rms_norm(k, self.k_norm, config.eps)
+        turned = cache.write(
+            k,
+            v,
+            layer=self.index,
+            layout="bshd",
+            q=q,
+            frequencies=self.frequencies,
+            interleaved=config.architecture.interleaved_rope,
+            q_dtype="float16" if cache.dtype == "q8_0" else cache.dtype,
+        )
+        heads: vkattn.Tensor = cache.attend(
+            turned, layer=self.index, layout="bshd", q_offset=first, window=self.window, scale=config.scale
+        )
+        return heads.reshape(batch, tokens, -1)
+
+    def finish(self, x: vkattn.Tensor, attended: vkattn.Tensor) -> vkattn.Tensor:
+        """The rest of the layer, in which each token is on its own."""
+        config, architecture = self.config, self.config.architecture
+        x = self._add(x, self.output, attended, self.output_norm)
+        dtype = architecture.feed_forward_dtype
+        gate, up = project(x, self.gate_up, norm=self.feed_forward_norm, eps=config.eps, dtype=dtype)
+        return self._add(x, self.down, up, self.down_norm, gate=gate, activation=architecture.activation)
+
+    def _add(
+        self,
+        x: vkattn.Tensor,
+        projection: Projection,
+        source: vkattn.Tensor,
+        norm: vkattn.Tensor | None,
+        **gating: object,
+    ) -> vkattn.Tensor:
+        if norm is None:
+            return projection(source, residual=x, dtype="float32", **gating)
+        total: vkattn.Tensor = x + vkattn.rms_norm(projection(source, dtype="float32", **gating), norm, self.config.eps)
+        return total
+
+
+class Decoder:
+    def __init__(self, config: Config, weights: Uploader) -> None:
+        self.config = config
+        self.table = weights.projection("token_embd").weight
+        self.vocabulary, self.device = self.table.shape[0], self.table.device
+        frequencies = _frequencies(config, config.rope_base) / config.rope_stretch
+        if weights.has("rope_freqs"):
+            frequencies /= weights.host_vector("rope_freqs")
+        self.layers = [Layer(config, index, weights, frequencies) for index in range(config.layers)]
+        self.norm = weights.vector("output_norm")
+        self.output = weights.projection("output").weight if weights.has("output") else self.table
+
+    def hidden(
+        self,
+        ids: vkattn.Tensor,
+        cache: vkattn.KVCache,
+        counts: vkattn.Tensor | None = None,
+        rows: vkattn.Tensor | None = None,
+    ) -> vkattn.Tensor:
+        """The residual stream [B,T,width] after `ids` [B,T], of which the cache takes each sequence's first `counts`.
+
+        With `rows` [B,1], it is only that of those tokens, and the last layer spends nothing on the others.
+        """
+        first = cache.extend(ids.shape[1], counts)
+        x: vkattn.Tensor = vkattn.embedding(ids, self.table)
+        if self.config.architecture.scales_embeddings:
+            x = x * self.config.width**0.5
+        for layer in self.layers:
+            attended = layer.attend(x, cache, first)
+            if rows is not None and layer is self.layers[-1]:
+                x, attended = _pick(x, rows), _pick(attended, rows)
+            x = layer.finish(x, attended)
+        return x
+
+    def logits(self, hidden: vkattn.Tensor) -> vkattn.Tensor:
+        logits: vkattn.Tensor = vkattn.linear(hidden, self.output, norm=self.norm, eps=self.config.eps)
+        if (cap := self.config.logit_cap) is not None:
+            vkattn.elementwise(lambda logit: cap * np.tanh(logit / cap))(logits, out=logits)
+        return logits
