@@ -44,6 +44,12 @@ def transformers():
     return pytest.importorskip("vkattn.integrations.transformers")
 
 
+def extended_cache():
+    cache = vkattn.KVCache(1, 2, 8)
+    cache.extend(3)
+    return cache
+
+
 CALLS = {
     **{name: lambda name=name: public_calls()[name] for name in NAMES},
     "staged_attention": lambda: (
@@ -51,6 +57,9 @@ CALLS = {
         dict.fromkeys(("query", "key", "value"), normal(1, 4, 1, 4)) | dict(pipeline="short_prefill"),
     ),
     "embedding": lambda: (vkattn.embedding, dict(ids=np.array([[0, 2]]), weight=normal(3, 8))),
+    "sample": lambda: (vkattn.sample, dict(logits=normal(2, 8))),
+    "KVCache.extend": lambda: (vkattn.KVCache(1, 2, 8, capacity=64).extend, dict(tokens=1)),
+    "KVCache.write": lambda: (extended_cache().write, dict(zip("qkv", qkv(queries=3, keys=3, dim=8), strict=True))),
     "to_device": lambda: (vkattn.to_device, dict(array=normal(2))),
     "empty": lambda: (vkattn.empty, dict(shape=2)),
     "concatenate": lambda: (vkattn.concatenate, dict(arrays=[normal(2)] * 2)),

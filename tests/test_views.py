@@ -55,6 +55,27 @@ def test_each_public_function(device, name):
     check_function(device, function, narrowed(arguments, FP32 if name == "transpose_32" else FP16))
 
 
+def test_sample(device):
+    words = np.arange(12, dtype=np.int32).reshape(2, 3, 2)
+    arguments = dict(logits=normal(2, 3, 21, dtype=FP16), seed=words, top_k=9)
+    want = vkattn.sample(**arguments)
+    for views in with_each_view(device, arguments):
+        for _, out, holds in awkward_views(np.zeros_like(want), device):
+            vkattn.sample(**views, out=out)
+            holds(want)
+
+
+def test_a_write_with_rope(device):
+    cache = vkattn.KVCache(2, 2, 7, value_dim=5)
+    cache.extend(3)
+
+    def write(**arguments):
+        return vkattn.concatenate([cache.write(**arguments), cache.read()[0]], axis=1)
+
+    q, k, v = qkv(2, 4, 2, 3, 3, dim=7, value_dim=5)
+    check_function(device, write, dict(q=q, k=k, v=v, frequencies=normal(3, dtype=FP32)))
+
+
 @pytest.mark.parametrize("kernel", ["decode", "staged", "cross"])
 def test_attention_of_odd_sizes_with_its_options(device, kernel):
     q, k, v = qkv(2, 4, 2, 3, 32, dim=7, value_dim=5)

@@ -10,6 +10,7 @@
 #include "q8_0.glsl"
 
 layout(local_size_x_id = 0) in;
+layout(constant_id = 0) const uint THREADS = 64;
 layout(constant_id = 1) const uint HEAD_DIM = 128;
 layout(constant_id = 2) const uint VALUE_DIM = 128;
 layout(constant_id = 3) const uint KEY_FORMAT = FORMAT_FP16;
@@ -88,7 +89,7 @@ void main() {
 
     const uint chunks = KEY_CHUNKS + VALUE_CHUNKS;
     uint total = fits ? p.heads * p.tokens * chunks : 0;
-    for (uint i = gl_GlobalInvocationID.x; i < total; i += gl_NumWorkGroups.x * gl_WorkGroupSize.x) {
+    for (uint i = gl_GlobalInvocationID.x; i < total; i += gl_NumWorkGroups.x * THREADS) {
         uint chunk = i % chunks, token = i / chunks % p.tokens, head = i / chunks / p.tokens;
         uint slot = length + p.first_token + token - p.first_slot;
         if (p.first_token + token < count && slot < p.slots) {

@@ -9,6 +9,7 @@
 #include "rotary.glsl"
 
 layout(local_size_x_id = 0) in;
+layout(constant_id = 0) const uint THREADS = 64;
 layout(constant_id = 1) const uint HEAD_DIM = 128;
 layout(constant_id = 2) const uint VALUE_DIM = 128;
 layout(constant_id = 3) const uint GROUP = 0;  // query heads to a KV head
@@ -22,6 +23,11 @@ layout(constant_id = 10) const uint FREQUENCY_FORMAT = FORMAT_NONE;  // with non
 // For a q8_0 cache, which append.comp then fills: `key_cache` has a slot for each new token, and there are no values.
 layout(constant_id = 11) const bool STAGING = false;
 layout(constant_id = 12) const uint MEMBERS = 0;  // of each GROUP, that this dispatch binds
+// RMSNorm of each row ahead of RoPE. The rates are then followed by the queries' weights and the keys', and a row's
+// chunks lie in one workgroup: KEY_CHUNKS divides THREADS and VALUE_CHUNKS.
+layout(constant_id = 13) const bool NORMS_QUERY = false;
+layout(constant_id = 14) const bool NORMS_KEY = false;
+layout(constant_id = 15) const float EPS = 1e-6;
 
 layout(binding = 0) readonly buffer Key { uint key[]; };
 layout(binding = 1) readonly buffer Value { uint value[]; };
@@ -79,19 +85,43 @@ vec4 load_columns(bool is_key, uint row, uvec4 columns) {
     return chunk;
 }
 
-vec4 turned_chunk(bool is_key, uint row, uvec4 columns, int position) {
-    vec4 chunk = load_columns(is_key, row, columns);
+vec4 within_row(vec4 chunk, uvec4 columns) { return mix(vec4(0), chunk, lessThan(columns, uvec4(HEAD_DIM))); }
+
+shared float squares[1 + (THREADS - 1) * uint(NORMS_QUERY || NORMS_KEY)];
+
+// What RMSNorm multiplies the row of this invocation's chunk by. The whole workgroup calls it.
+float inverse_rms(vec4 chunk) {
+    uint thread = gl_LocalInvocationID.x;
+    squares[thread] = dot(chunk, chunk);
+    barrier();
+    float sum = 0;
+    REPEAT(i, KEY_CHUNKS) sum += squares[thread / KEY_CHUNKS * KEY_CHUNKS + i];
+    barrier();
+    return inversesqrt(sum / HEAD_DIM + EPS);
+}
+
+vec4 normed(vec4 chunk, bool is_key, uvec4 columns, float scale) {
+    if (is_key ? NORMS_KEY : NORMS_QUERY) {
+        uvec4 at = p.frequencies_offset + 2 * PAIRS + uint(is_key) * HEAD_DIM + min(columns, HEAD_DIM - 1);
+        REPEAT(e, CHUNK) chunk[e] = chunk[e] * scale * uintBitsToFloat(frequencies[at[e]]);
+    }
+    return chunk;
+}
+
+vec4 turned_chunk(bool is_key, uint row, uvec4 columns, float scale, int position) {
+    vec4 chunk = normed(load_columns(is_key, row, columns), is_key, columns, scale);
     if (PAIRS > 0) {
         bvec4 is_second = INTERLEAVED ? bvec4(columns & 1u) : greaterThanEqual(columns, uvec4(PAIRS));
         uvec4 pairs = min(INTERLEAVED ? columns / 2 : columns - uvec4(is_second) * PAIRS, PAIRS - 1);
-        vec4 partners = INTERLEAVED ? chunk.yxwz : load_columns(is_key, row, pairs + uvec4(not(is_second)) * PAIRS);
+        uvec4 others = pairs + uvec4(not(is_second)) * PAIRS;
+        vec4 partners = INTERLEAVED ? chunk.yxwz : normed(load_columns(is_key, row, others), is_key, others, scale);
         REPEAT(e, CHUNK) {
             vec2 by = rotation(position, rate_of_pair(pairs[e]));
             float turned = chunk[e] * by.x + partners[e] * (is_second[e] ? by.y : -by.y);
             chunk[e] = columns[e] < 2 * PAIRS ? turned : chunk[e];
         }
     }
-    return mix(vec4(0), chunk, lessThan(columns, uvec4(HEAD_DIM)));
+    return within_row(chunk, columns);
 }
 
 void main() {
@@ -100,22 +130,30 @@ void main() {
 
     const uint chunks = TURNED_CHUNKS + VALUE_CHUNKS;
     uint total = p.heads * p.tokens * chunks;
-    for (uint i = gl_GlobalInvocationID.x; i < total; i += gl_NumWorkGroups.x * gl_WorkGroupSize.x) {
+    for (uint start = gl_WorkGroupID.x * THREADS; start < total; start += gl_NumWorkGroups.x * THREADS) {
+        uint i = min(start + gl_LocalInvocationID.x, total - 1);
         uint chunk = i % chunks, token = i / chunks % p.tokens, head = i / chunks / p.tokens;
         uint position = old_length + p.first_token + token, slot = STAGING ? token : position - p.first_slot;
         bool has_slot = STAGING || (position < length && slot < p.slots);
+
+        uint member = chunk / KEY_CHUNKS, first = chunk % KEY_CHUNKS * CHUNK, query_head = head * GROUP + member;
+        bool is_key = member >= MEMBERS;
+        uint row = is_key ? ROW_OF(key, head, token) : ROW_OF(query, query_head, token);
+        uvec4 columns = first + uvec4(0, 1, 2, 3);
+        float scale = 1;
+        if (NORMS_QUERY || NORMS_KEY) scale = inverse_rms(within_row(load_columns(is_key, row, columns), columns));
+
+        if (start + gl_LocalInvocationID.x >= total) break;
         if (chunk < TURNED_CHUNKS) {
-            uint member = chunk / KEY_CHUNKS, first = chunk % KEY_CHUNKS * CHUNK, query_head = head * GROUP + member;
-            bool is_key = member == MEMBERS;
-            uint row = is_key ? ROW_OF(key, head, token) : ROW_OF(query, query_head, token);
-            vec4 turned = turned_chunk(is_key, row, first + uvec4(0, 1, 2, 3), int(position));
+            vec4 turned = turned_chunk(is_key, row, columns, scale, int(position));
             if (GROUP > 0 && !is_key) {
                 STORE_CHUNK(result, RESULT_FORMAT, ROW_OF(result, query_head, token) + first, turned)
             } else if (has_slot) {
                 STORE_CHUNK(key_cache, CACHE_FORMAT, ROW_OF(key_cache, head, slot) + first, turned)
             }
         } else if (!STAGING) {
-            uint first = (chunk - TURNED_CHUNKS) * CHUNK, row = ROW_OF(value, head, token);
+            first = (chunk - TURNED_CHUNKS) * CHUNK;
+            row = ROW_OF(value, head, token);
             vec4 copied;
             REPEAT(e, CHUNK) {
                 uint at = row + min(first + e, VALUE_DIM - 1);

@@ -63,6 +63,34 @@ def test_views_of_a_joined_projection(device, stored, source, q_dtype, dims, pai
         np.testing.assert_array_equal(values, v[item].astype(STORED[stored]))
 
 
+@pytest.mark.parametrize(
+    ("dims", "normed", "pairs", "interleaved", "resident", "fused"),
+    [
+        ((128, 128), "qk", 64, False, False, True),
+        once((21, 21), "qk", 7, False, False, True),
+        once((24, 48), "q", 12, True, False, True),
+        once((8, 8), "k", 0, False, False, True),
+        once((8, 8), "qk", 4, False, True, False),
+        once((16, 8), "qk", 4, False, False, False),
+    ],
+)
+def test_heads_are_normalized_ahead_of_rope(device, dims, normed, pairs, interleaved, resident, fused):
+    (dim, value_dim), frequencies = dims, 0.9 ** np.arange(pairs)
+    cache = vkattn.KVCache(2, 2, dim, value_dim=value_dim, dtype="float32", device=device)
+    q, k = np.split(normal(2, 8, 5, dim, dtype=FP32) * np.arange(1, 6, dtype=FP32)[:, None], [6], axis=1)
+    v, weights = normal(2, 2, 5, value_dim, dtype=FP32), {name: normal(dim, seed=ord(name)) for name in normed}
+    norms = {f"{name}_norm": vkattn.to_device(w, device) if resident else w for name, w in weights.items()}
+    cache.extend(5)
+    with device.profile() as profile:
+        got = cache.write(k, v, q=q, frequencies=frequencies, interleaved=interleaved, eps=0.5, **norms)
+    assert (len(profile.records) == 1) == fused
+    keys, values = (tensor.numpy() for tensor in cache.read())
+    for name, source, result in (("q", q, got), ("k", k, keys)):
+        source = exact.rms_norm(source, weights[name], 0.5) if name in normed else source
+        assert_close(result, turned(source, 0, frequencies, interleaved=interleaved))
+    np.testing.assert_array_equal(values, v)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "q8_0"])
 @pytest.mark.parametrize("limits", [{}, once({"buffer_range": 4096}), once({"workgroup_count": 1})], ids=str)
 def test_each_layer_is_as_a_cache_of_its_own(make_device, dtype, limits):
@@ -195,6 +223,9 @@ def test_calls_out_of_order_and_bad_arguments_are_refused(device):
     check("^q_dtype is given without q", cache.write, k, v, q_dtype="float16")
     check("^frequencies has shape", cache.write, k, v, frequencies=np.ones(5))
     check("^frequencies holds NaN", cache.write, k, v, frequencies=[np.nan])
+    check("^k_norm has shape", cache.write, k, v, k_norm=np.ones(4))
+    check("^q_norm is given without q", cache.write, k, v, q_norm=np.ones(8))
+    check("^eps is -1", cache.write, k, v, k_norm=np.ones(8), eps=-1)
     cache.write(k, v)
     cache.attend(q)
     check("layer 1 has not been written", cache.attend, q, 1)

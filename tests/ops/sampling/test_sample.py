@@ -48,6 +48,25 @@ def test_the_distribution(device, options):
     assert_drawn_from(draws(device, row, 8000, seed=1, **options), probabilities(row, **options))
 
 
+def philox(counter, key):
+    (a, b, c, d), (low, high) = np.array(np.broadcast_arrays(*counter), np.uint64), key
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = second >> 32 ^ b ^ low, second % 2**32, first >> 32 ^ d ^ high, first % 2**32
+        low, high = (low + 0x9E3779B9) % 2**32, (high + 0xBB67AE85) % 2**32
+    return np.stack([a, b, c, d], axis=-1)
+
+
+def test_draws_from_a_large_vocabulary_are_those_of_float64(device):
+    """Such winners come from the far tail of the noise, which no count of draws could check."""
+    assert philox(([0], 0, 0, 0), (0, 0)).tolist() == [[0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]]  # published
+    row, rows = normal(262_144, dtype=FP32), np.arange(8)[:, None]
+    words = philox((np.arange(len(row) // 2), 0, rows, 0), (5, 3)).reshape(len(rows), -1, 2)
+    noise = -np.log(-np.log1p(-(words[..., 0] + (words[..., 1] + 0.5) / 2**32) / 2**32))
+    tokens = draws(device, row, len(rows), temperature=2, seed=5 + 3 * 2**32)
+    assert tokens.tolist() == (row / 2 + noise).argmax(axis=-1).tolist()
+
+
 @pytest.mark.once
 def test_a_long_tail_gets_its_share(device):
     row = np.zeros(20_000, FP32)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arguments import MOST_TOKENS, check_size, flag, head_major, integer, item_integers
+from vkattn.core.arguments import MOST_TOKENS, check_size, head_major, integer, item_integers
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
@@ -24,14 +24,14 @@ from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.api import check_head_dim
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.read import attend_cached
-from vkattn.ops.cache.rotary import FrequencyTables, write_turned
+from vkattn.ops.cache.rotary import LayerWriter, Turning
 from vkattn.ops.cache.steps import Step, Steps
 from vkattn.ops.cache.storage import REFERENCE_SAMPLES, Store, reorder, storage_dtype
 from vkattn.ops.cache.write import extend, write
 
 _FIRST_CAPACITY = 256
 _MOST_LAYERS = 4096
-_PLAIN = (Tensor, np.ndarray, type(None))  # arguments that need none of PyTorch's guards
+_PLAIN = frozenset({Tensor, np.ndarray, type(None)})  # arguments that need none of PyTorch's guards
 
 
 class KVCache:
@@ -71,7 +71,7 @@ class KVCache:
         self.device = common_device(device, {})
         self._last_kinds: object = None
         self._trained: object = None  # stands for the tokens that required grad
-        self._steps, self._tables = Steps(), FrequencyTables(self.device, self.head_dim)
+        self._steps, self._writer = Steps(), LayerWriter(self.device, self.head_dim, self.value_dim)
         sizes = (self.batch, self.kv_heads, capacity, self.head_dim, self.value_dim)
         with self.device.unobserved():
             self._stores = [Store.empty(self.device, *sizes, stored) for _ in range(self.layers)]
@@ -157,32 +157,29 @@ class KVCache:
         frequencies: ArrayLike = None,
         interleaved: bool = False,
         q_dtype: Any = None,
+        q_norm: ArrayLike = None,
+        k_norm: ArrayLike = None,
+        eps: float = 1e-6,
     ) -> ArrayLike:
         """Store a layer's k [B,Hk,S,D] and v [B,Hk,S,Dv] in the slots of the last `extend`, which was by S tokens.
 
         With `frequencies`, which with `interleaved` are as `rope` takes them, k is turned by its position on the way.
         q [B,H,S,D] is turned likewise and returned, as `q_dtype` if that is given. `layout` applies to all of them.
+        `q_norm` and `k_norm`, [D], are the weights of an `rms_norm` of each head ahead of that.
         """
-        call = (k, v, layer, layout, q, frequencies, interleaved, q_dtype)
-        if type(k) is type(v) is Tensor and type(q) in _PLAIN and type(frequencies) in _PLAIN:
+        call = (k, v, layer, layout, q, q_dtype, Turning(frequencies, interleaved, q_norm, k_norm, eps))
+        inputs = (q, k, v, frequencies, q_norm, k_norm)
+        if _PLAIN.issuperset(map(type, inputs)):
             return self._write(*call)
-        result = forward_only("KVCache.write", lambda: self._write(*call), q, k, v, frequencies)
+        result = forward_only("KVCache.write", lambda: self._write(*call), *inputs)
         if self._trained is None:
-            self._trained = gradient_stand_in(k, v)
+            self._trained = gradient_stand_in(k, v, k_norm)
         return result
 
     def _write(
-        self,
-        k: ArrayLike,
-        v: ArrayLike,
-        layer: int,
-        layout: str,
-        like: ArrayLike,
-        frequencies: ArrayLike,
-        interleaved: bool,
-        q_dtype: Any,
+        self, k: ArrayLike, v: ArrayLike, layer: int, layout: str, like: ArrayLike, q_dtype: Any, turning: Turning
     ) -> ArrayLike:
-        device, layer, interleaved = self.device, self._checked_layer(layer), flag("interleaved", interleaved)
+        device, layer = self.device, self._checked_layer(layer)
         k, v = self._new_tokens(k, v, layout)
         q, dtype = self._new_queries(like, q_dtype, k, layout)
         with device.operation(submit=False):
@@ -192,17 +189,15 @@ class KVCache:
                 raise InvalidArgumentError("write fills the slots that extend makes room for; call extend first")
             if step.tokens not in (None, tokens):
                 raise InvalidArgumentError(f"k has {tokens:,} tokens, but the last extend was by {step.tokens:,}")
-            table, pairs = self._tables.find(frequencies)
             store = self._stores[layer]
-            first_keys = None if step.has_reference else store.first_keys
-            call = (resident(k, device, "k"), resident(v, device, "v"), *store[:3], first_keys, self._lengths.state)
-            turned = None
-            if q is None and not pairs:
-                prepared.call(device, write, *call)
-            else:
-                q = None if q is None else resident(q, device, "q")
-                turning = (*call, q, device_dtype(dtype), layout, table, pairs, interleaved)
-                turned = prepared.call(device, write_turned, *turning)
+            if step.has_reference and store.first_keys is not None:
+                store = store._replace(first_keys=None)
+            k, v, q = (
+                resident(k, device, "k"),
+                resident(v, device, "v"),
+                None if q is None else resident(q, device, "q"),
+            )
+            turned = self._writer.write(k, v, store, self._lengths.state, q, device_dtype(dtype), layout, turning)
             step.written.add(layer)
             if graph is not None:
                 self._lengths.join(graph)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -46,19 +47,20 @@ def _cache(route: str, dtype: DType, stored: str, device: Device) -> Pairs:
 
 
 def _layers(stored: str, device: Device) -> Pairs:
-    """A prompt and then a token, in two layers that turn their pairs differently."""
+    """A prompt and then a token, in two layers that turn their pairs differently. One has norms."""
     kv_shape, prompt = (_BATCH, _KV_HEADS, 21, _HEAD_DIM), 20
-    q, k, v = normal(FLOAT32, (_BATCH, _HEADS, 21, _HEAD_DIM), kv_shape, kv_shape)
-    turns = [(0.5 ** np.arange(16), False), (0.3 ** np.arange(5), True)]
+    q, k, v, weight = normal(FLOAT32, (_BATCH, _HEADS, 21, _HEAD_DIM), kv_shape, kv_shape, (_HEAD_DIM,))
+    turns = [(0.5 ** np.arange(16), False, 1 + weight / 8), (0.3 ** np.arange(5), True, None)]
     cache = KVCache(_BATCH, _KV_HEADS, _HEAD_DIM, dtype=stored, device=device, layers=len(turns))
     pairs = []
     for new in (slice(0, prompt), slice(prompt, prompt + 1)):
         cache.extend(new.stop - new.start)
-        for layer, (frequencies, interleaved) in enumerate(turns):
+        for layer, (frequencies, interleaved, norm) in enumerate(turns):
             new_q, new_k, new_v = (array[:, :, new] for array in (q, k, v))
-            got = cache.write(new_k, new_v, layer=layer, q=new_q, frequencies=frequencies, interleaved=interleaved)
+            rope: dict[str, Any] = {"frequencies": frequencies, "interleaved": interleaved}
+            got = cache.write(new_k, new_v, layer=layer, q=new_q, q_norm=norm, k_norm=norm, **rope)
             want_q, want_k = (
-                exact.rope(array, np.arange(21), frequencies=frequencies, interleaved=interleaved) for array in (q, k)
+                exact.rope(x if norm is None else exact.rms_norm(x, norm), np.arange(21), **rope) for x in (q, k)
             )
             pairs.append((got, want_q[:, :, new]))
             if new.start:

@@ -1,14 +1,21 @@
-"""Writes new tokens with RoPE on the way in (shaders/ops/cache/append_rotary.comp)."""
+"""Writes new tokens with a norm and RoPE on the way in (shaders/ops/cache/append_rotary.comp)."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from vkattn.core.arrays import ArrayLike, common_device, resident, upload
+from vkattn.core import prepared
+from vkattn.core.arguments import flag, float_array, number
+from vkattn.core.arrays import Array, ArrayLike, common_device, resident, upload
 from vkattn.core.launch import specialize
 from vkattn.core.splitting import Axes
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import FLOAT32, FLOAT64, FORMATS, NO_FORMAT, Q8_0, DType
+from vkattn.dtypes import FLOAT32, FLOAT64, FORMATS, NO_FORMAT, Q8_0, DType, HostArray
+from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
+from vkattn.ops.cache.storage import Store
 from vkattn.ops.cache.write import NEW, STORED, launch_part, parts_of, workgroup_threads, write
+from vkattn.ops.layers.norms import rms_norm
 from vkattn.ops.layers.rope import checked_frequencies, rates
 from vkattn.runtime.device import Device
 
@@ -18,36 +25,92 @@ _MEMBERS = 4  # a further axis of the work: the query heads of a KV head
 _MOST_TABLES = 256
 
 
-class FrequencyTables:
-    """Frequencies on the device. Those from the host are found again by their values, and so uploaded once."""
+class Turning(NamedTuple):
+    """The options of `KVCache.write`, as they were passed."""
 
-    def __init__(self, device: Device, head_dim: int) -> None:
+    frequencies: ArrayLike
+    interleaved: bool
+    q_norm: ArrayLike
+    k_norm: ArrayLike
+    eps: float
+
+
+class LayerWriter:
+    """Writes the layers of one cache. Host frequencies and weights are known by their values, and so uploaded once."""
+
+    def __init__(self, device: Device, head_dim: int, value_dim: int) -> None:
         self._device, self._head_dim = device, head_dim
-        self._known: dict[object, Tensor] = {}
+        self._tables: dict[object, Tensor] = {}
+        key_row, value_row = round_up(head_dim, 8), round_up(value_dim, 8)
+        self._can_norm = value_row % key_row == 0 and key_row // _CHUNK <= workgroup_threads(device, _THREADS)
 
-    def find(self, frequencies: ArrayLike) -> tuple[Tensor | None, int]:
-        """The table, of floats or else of rates, and its number of pairs."""
-        if frequencies is None:
-            return None, 0
-        if type(frequencies) is np.ndarray and (table := self._known.get(_identity(frequencies))) is not None:
-            return table, frequencies.size
-        array = checked_frequencies(frequencies, self._head_dim, "k")
-        if isinstance(array, Tensor):
-            return resident(array, common_device(self._device, {"frequencies": array}), "frequencies"), array.size
-        if (identity := _identity(array)) not in self._known:
-            if len(self._known) >= _MOST_TABLES:
-                del self._known[next(iter(self._known))]
+    def write(
+        self,
+        k: Tensor,
+        v: Tensor,
+        store: Store,
+        lengths: Tensor,
+        q: Tensor | None,
+        q_dtype: DType,
+        layout: str,
+        turning: Turning,
+    ) -> Tensor | None:
+        """Fill the slots of the last `extend`, and return the turned q. All but that are in "bhsd" order."""
+        device, frequencies, interleaved = self._device, turning.frequencies, flag("interleaved", turning.interleaved)
+        q_norm, k_norm = self._checked_weight("q_norm", turning.q_norm), self._checked_weight("k_norm", turning.k_norm)
+        if (eps := number("eps", turning.eps)) < 0:
+            raise InvalidArgumentError(f"eps is {eps!r}; pass a number of at least 0")
+        if q is None and q_norm is not None:
+            raise InvalidArgumentError("q_norm is given without q; pass both, or neither")
+        if q is None and frequencies is None and k_norm is None:
+            prepared.call(device, write, k, v, *store, lengths)
+            return None
+        if frequencies is not None and (type(frequencies) is not np.ndarray or frequencies.dtype != FLOAT64):
+            frequencies = checked_frequencies(frequencies, self._head_dim, "k")
+        if not self._can_norm or Tensor in (
+            type(frequencies),
+            type(q_norm),
+            type(k_norm),
+        ):  # no binding is left for them
+            q = q if q_norm is None else rms_norm(q, q_norm, eps)
+            k = k if k_norm is None else rms_norm(k, k_norm, eps)
+            q_norm = k_norm = None
+        if isinstance(frequencies, Tensor):
+            table = resident(frequencies, common_device(device, {"frequencies": frequencies}), "frequencies")
+        else:
+            table = self._table(frequencies, q_norm, k_norm)
+        rope = (table, 0 if frequencies is None else frequencies.size, interleaved)
+        call = (k, v, *store, lengths, q, q_dtype, layout, *rope, q_norm is not None, k_norm is not None, eps)
+        return prepared.call(device, _write_turned, *call)
+
+    def _checked_weight(self, name: str, weight: ArrayLike) -> Array | None:
+        if weight is None:
+            return None
+        array = float_array(name, weight)
+        if array.shape != (self._head_dim,):
+            raise InvalidArgumentError(f"{name} has shape {array.shape}; it must be {(self._head_dim,)}, like a head")
+        common_device(self._device, {name: array})
+        return array
+
+    def _table(self, *arrays: ArrayLike) -> Tensor:
+        """Of the frequencies and the two norms' weights, each a host array or None."""
+        identity = tuple([None if array is None else (array.dtype, array.shape, array.tobytes()) for array in arrays])
+        if (table := self._tables.get(identity)) is None:
+            frequencies, *weights = arrays
+            words: list[HostArray] = []
+            if frequencies is not None:
+                exact = checked_frequencies(frequencies, self._head_dim, "k").astype(FLOAT64)
+                words.append(rates(tuple(np.asarray(exact).tolist()))[: 2 * exact.size])
+            for weight in weights:
+                words.append((np.ones(self._head_dim) if weight is None else weight).astype(FLOAT32).view(np.uint32))
+            if len(self._tables) >= _MOST_TABLES:
+                del self._tables[next(iter(self._tables))]
             with self._device.unobserved():
-                words = rates(tuple(array.astype(FLOAT64).tolist()))
-                self._known[identity] = upload(words, self._device, "frequencies")
-        return self._known[identity], array.size
+                table = self._tables[identity] = upload(np.concatenate(words), self._device, "frequencies")
+        return table
 
 
-def _identity(array: ArrayLike) -> object:
-    return array.dtype, array.shape, array.tobytes()
-
-
-def write_turned(
+def _write_turned(
     k: Tensor,
     v: Tensor,
     k_cache: Tensor,
@@ -58,9 +121,12 @@ def write_turned(
     q: Tensor | None,
     q_dtype: DType,
     layout: str,
-    table: Tensor | None,
+    table: Tensor,
     pairs: int,
     interleaved: bool,
+    norms_query: bool,
+    norms_key: bool,
+    eps: float,
 ) -> Tensor | None:
     """As `write`, but k is turned, and so is q [B,H,S,D], which is returned in `layout`."""
     device = k.device
@@ -78,8 +144,9 @@ def write_turned(
             whole[name] = (_by_kv_head(array, group), (*NEW, _MEMBERS))
             strides[name + "_head"] = array.strides[1] * (array.shape[1] > 1)
     value_dim = 0 if staging else v.shape[3]
+    threads, norms = workgroup_threads(device, _THREADS), norms_query or norms_key
     constants = {
-        "local_size_x": workgroup_threads(device, _THREADS),
+        "THREADS": threads - threads % (row // _CHUNK) if norms else threads,
         "HEAD_DIM": head_dim,
         "VALUE_DIM": value_dim,
         "GROUP": group,
@@ -89,10 +156,13 @@ def write_turned(
         "CACHE_FORMAT": FORMATS[keys.dtype],
         "QUERY_FORMAT": NO_FORMAT if q is None else FORMATS[q.dtype],
         "RESULT_FORMAT": NO_FORMAT if q is None else FORMATS[q_dtype],
-        "FREQUENCY_FORMAT": NO_FORMAT if table is None or table.dtype.kind == "u" else FORMATS[table.dtype],
+        "FREQUENCY_FORMAT": NO_FORMAT if table.dtype.kind == "u" else FORMATS[table.dtype],
         "STAGING": staging,
+        "NORMS_QUERY": norms_query,
+        "NORMS_KEY": norms_key,
+        "EPS": eps if norms else 0.0,
     }
-    shared = {"lengths": lengths, "frequencies": table if pairs else None}
+    shared = {"lengths": lengths, "frequencies": table if pairs or norms else None}
     for part in parts_of((items, heads, tokens, keys.shape[2], group), whole, device):
         members = part.shape[_MEMBERS]
         kernel = specialize("append_rotary", {**constants, "MEMBERS": members})

@@ -62,7 +62,7 @@ def write(
     kernel = specialize(
         "append",
         {
-            "local_size_x": threads,
+            "THREADS": threads,
             "HEAD_DIM": head_dim,
             "VALUE_DIM": v.shape[3],
             "KEY_FORMAT": FORMATS[k.dtype],
@@ -121,7 +121,7 @@ def launch_part(
 ) -> None:
     """One dispatch of either form of append. A KV head has `chunks` for each token, and `shared` are bound whole."""
     items, heads, tokens, slots = part.shape[:4]
-    threads, total = int(kernel.constants["local_size_x"]), heads * tokens * chunks
+    threads, total = int(kernel.constants["THREADS"]), heads * tokens * chunks
     groups = min(ceil_div(max(total, 1), threads * chunks_each), device.capabilities.limits.workgroup_count[0])
     arrays = {name: part.of(*array) for name, array in whole.items()}
     values: dict[str, Scalar] = {
