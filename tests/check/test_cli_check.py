@@ -19,7 +19,7 @@ once = pytest.mark.once
 
 
 def without_slow_repeats(device, only):
-    """A software driver compiles for seconds per case. Each kernel stays, and each weight format in one family."""
+    """A software driver compiles for seconds per case. Each kernel stays, with a few weight formats."""
     formats = {"linear matvec": ("Q4_K", "F32"), "linear matvec_subgroups": ("Q6_K", "F16"), "linear auto": ()}
     formats |= {"linear tiled": ("Q5_K", "Q5_K, split rows", "Q5_1"), "linear coopmat_shared": ("Q8_0",)}
     kept = formats | {"attention coopmat": ("float16, options",), "KVCache": ("float32",)}

@@ -6,10 +6,21 @@ import ml_dtypes
 import numpy as np
 import pytest
 from device_features import has, needs
-from quantized import FORMATS, block_weights, dequantize, error, normal, q5_k_ones, random_blocks, random_weight
+from quantized import (
+    FACTORS,
+    FORMATS,
+    block_weights,
+    dequantize,
+    error,
+    normal,
+    q5_k_ones,
+    random_blocks,
+    random_weight,
+)
 
 import vkattn
 from vkattn import QuantizedWeight, linear
+from vkattn.ops.linear.formats import BLOCK_FORMATS
 
 ROUTES = {"matvec": 1, "tiled": 19, "coopmat": 19}  # and a count of tokens for each
 
@@ -27,12 +38,33 @@ def kernels_of(device, call):
     return " ".join(record.kernel for record in profile.records)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+# These decode as other formats do, and the tests of `embedding` hold their repacking on every driver.
+ALIKE = ("Q4_0", "Q4_1", "Q5_0", "IQ4_NL")
+
+
+@pytest.mark.parametrize("format", [pytest.param(f, marks=pytest.mark.gpu) if f in ALIKE else f for f in FORMATS])
 def test_every_format_with_every_bit_random(device, kernel, format):
     depth = {"Q8_0": 96, "F32": 45}.get(format) or {1: 77, 32: 608, 256: 768}[block_weights(format)]
     weight, values = random_weight(device, format, 44, depth)
     x, bias = normal(ROUTES[kernel], depth), normal(44) / 8
     assert error(linear(x, weight, bias, kernel=kernel), x @ values.T + bias) < (1e-5 if kernel == "tiled" else 5e-4)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_bf16_weights_outside_the_range_of_fp16(kernel, size):
+    values = (normal(44, 77, seed=2) * size).astype(ml_dtypes.bfloat16)
+    x, bias = normal(ROUTES[kernel], 77), np.zeros(44, np.float32)
+    got = linear(x, QuantizedWeight.from_bytes(values, values.shape, "BF16"), bias, kernel=kernel)
+    assert error(got, x @ values.astype(np.float64).T) < 5e-4
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("format", FACTORS)
+def test_the_bound_that_sets_the_prescale_holds_and_is_tight(format):
+    blocks = random_blocks(format, 64, 1024)
+    largest = np.abs(dequantize(blocks, format)).max()
+    assert largest <= BLOCK_FORMATS[format].magnitude_bound(blocks.ravel()) < 4 * largest
 
 
 @pytest.mark.parametrize("format", FORMATS[:5])

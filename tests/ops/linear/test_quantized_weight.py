@@ -100,15 +100,17 @@ def test_a_big_endian_file(tmp_path):
     values = normal(4, 32)
     writer = gguf.GGUFWriter(tmp_path / "big.gguf", "llama", endianess=gguf.GGUFEndian.BIG)
     writer.add_tensor("floats", values.copy())
+    writer.add_tensor("bf16", random_blocks("BF16", 4, 32), raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.add_tensor("blocks", random_blocks("Q8_0", 4, 32), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    floats, blocks = gguf.GGUFReader(tmp_path / "big.gguf").tensors
+    floats, *refused = gguf.GGUFReader(tmp_path / "big.gguf").tensors
     assert error(vkattn.linear(values, QuantizedWeight.from_gguf(floats), kernel="tiled"), values @ values.T) < 1e-5
-    with pytest.raises(vkattn.InvalidArgumentError, match="'blocks'.*big-endian"):
-        QuantizedWeight.from_gguf(blocks)
+    for tensor in refused:
+        with pytest.raises(vkattn.InvalidArgumentError, match=f"'{tensor.name}'.*big-endian"):
+            QuantizedWeight.from_gguf(tensor)
 
 
 @pytest.mark.once
