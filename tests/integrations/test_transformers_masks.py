@@ -115,6 +115,49 @@ def test_a_forced_route_takes_a_window_and_padding(kernel):
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
 
 
+def test_a_bool_mask_that_an_architecture_makes_is_refused_or_hides_on_request():
+    from tools.transformers_sweep import tiny
+
+    kind = transformers.models.seamless_m4t_v2.modeling_seamless_m4t_v2.SeamlessM4Tv2SpeechEncoder
+    model = tiny.randomize(tiny.build(kind, next(tiny.configs("seamless_m4t_v2")), "vkattn"))
+    features = torch.randn(2, 12, model.config.feature_projection_input_dim)
+
+    def run(implementation, padding):
+        return using(model, implementation)(features, prompts(12, padding, "right")["attention_mask"])[0]
+
+    torch.testing.assert_close(run("vkattn", 0), run("eager", 0), atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(run("sdpa", 5), run("eager", 5), atol=1e-3)
+    with pytest.raises(vkattn.UnsupportedError, match="makes a bool mask"):
+        run("vkattn", 5)
+    vkattn.integrations.transformers.register("vkattn_hiding", bool_masks_hide=True)
+    torch.testing.assert_close(run("vkattn_hiding", 5), run("sdpa", 5), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["argument", "forward", "by layer type", "compiled", "hook", "layer"])
+def test_a_users_bool_mask_hides(way):
+    model, ids = tiny_model("qwen2"), prompts(padding=0)["input_ids"]
+    mask = (torch.rand(2, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
+    want = using(model, "eager")(ids, attention_mask=torch.where(mask, 0.0, -torch.inf)).logits
+    using(model, "vkattn")
+    given = {"hook": None, "layer": None, "by layer type": {"full_attention": mask}}.get(way, mask)
+
+    def with_mask(layer, arguments, keywords):
+        return arguments, keywords | {"attention_mask": mask}
+
+    class OwnLayer(type(model.model.layers[0].self_attn)):
+        def forward(self, **keywords):
+            return super().forward(**keywords | {"attention_mask": mask})
+
+    for block in model.model.layers:
+        if way == "hook":
+            block.register_forward_pre_hook(with_mask, with_kwargs=True)
+        elif way == "layer":
+            block.self_attn.__class__ = OwnLayer
+    call = torch.compile(model, backend="eager") if way == "compiled" else model.forward if way == "forward" else model
+    with shaders_ran(at_least=2):
+        torch.testing.assert_close(call(ids, attention_mask=given).logits, want, atol=1e-4, rtol=1e-4)
+
+
 def test_a_table_of_attention_classes_is_refused_by_name():
     with pytest.raises(vkattn.UnsupportedError, match="GitSelfAttention layers compute attention themselves"):
         tiny_model("git")

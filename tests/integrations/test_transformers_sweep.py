@@ -19,7 +19,7 @@ VERDICTS = {
         *("vit", "clip", "siglip2_vision_model", "qwen2_5_vl", "paligemma"),  # vision towers, alone and with text
     ],
     "no DeviceCache": ["minimax"],
-    "refused": ["bloom", "data2vec-vision"],
+    "refused": ["bloom", "data2vec-vision", "grounding-dino"],
     "never calls": ["deberta-v2"],
 }
 

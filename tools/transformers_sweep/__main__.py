@@ -25,7 +25,6 @@ from tools.transformers_sweep.compare import compare, model_types  # noqa: E402
 
 VERDICTS = (
     "matches",
-    "eager errs",
     "no DeviceCache",
     "refused",
     "never calls",

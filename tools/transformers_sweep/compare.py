@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import inspect
 import re
 import traceback
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 import vkattn
@@ -21,7 +20,6 @@ from tools.transformers_sweep.steps import forward, steps
 from vkattn.integrations.transformers import register
 
 IMPLEMENTATION = "vkattn_counted"
-_MENDED_EAGER = "eager_for_bool_masks"
 TOLERANCE = 1e-3  # of the largest output
 
 _GENERATING = {
@@ -31,7 +29,7 @@ _GENERATING = {
     "image and text": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
 _BASE = modeling_auto.MODEL_MAPPING_NAMES
-_seen = collections.Counter()  # calls of our attention, and the bool masks among them
+_seen = collections.Counter()  # calls of our attention
 
 
 class Subject(NamedTuple):
@@ -121,17 +119,12 @@ def _compare_class(kind: type, configs: list[PreTrainedConfig | Exception], gene
             results[name] = f"no reference: {_brief(error)}"
             continue
         try:
-            bool_masks, got = _seen["bool_masks"], run_ours(ours)
+            got = run_ours(ours)
         except Exception as error:
             results[name] = _failure(error)
             continue
         distance = _distance(got, want)
         results[name] = "matches" if distance <= TOLERANCE else f"wrong: by {distance:.2g}"
-        if distance > TOLERANCE and _seen["bool_masks"] > bool_masks:
-            mended = tiny.build(kind, config, _MENDED_EAGER)
-            mended.load_state_dict(eager.state_dict())
-            if _distance(got, run_eager(mended)) <= TOLERANCE:
-                results[name] = "eager errs: it adds the model's bool mask to the scores, and matches once it does not"
     return _row(results, _seen["calls"]) | {"inputs": list(inputs)}
 
 
@@ -167,8 +160,6 @@ def _row(results: dict[str, str], calls: int) -> dict[str, Any]:
         verdict = "refused"
     elif not calls:
         verdict = "never calls"
-    elif "eager errs" in outcomes.values():
-        verdict = "eager errs"
     else:
         verdict = "no DeviceCache" if refused else "matches"
     return {"verdict": verdict, "calls": calls, "steps": results}
@@ -208,21 +199,13 @@ def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {text} ({Path(where.filename).name}:{where.lineno})"
 
 
-def _mended_eager(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **keywords: Any) -> Any:
-    if attention_mask is not None and attention_mask.dtype == torch.bool:
-        attention_mask = torch.where(attention_mask, 0.0, torch.finfo(query.dtype).min)
-    return inspect.getmodule(module).eager_attention_forward(module, query, key, value, attention_mask, **keywords)
-
-
 @functools.cache
 def _register() -> None:
-    AttentionInterface.register(_MENDED_EAGER, _mended_eager)
-    AttentionMaskInterface.register(_MENDED_EAGER, AttentionMaskInterface()["eager"])
     register(IMPLEMENTATION)
     attend = AttentionInterface()[IMPLEMENTATION]
 
-    def counted(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **keywords: Any) -> Any:
-        _seen.update(calls=1, bool_masks=int(attention_mask is not None and attention_mask.dtype == torch.bool))
-        return attend(module, query, key, value, attention_mask, **keywords)
+    def counted(*arguments: Any, **keywords: Any) -> Any:
+        _seen.update(calls=1)
+        return attend(*arguments, **keywords)
 
     AttentionInterface.register(IMPLEMENTATION, counted)

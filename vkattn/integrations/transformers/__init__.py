@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from vkattn import ArgumentTypeError, Device, DeviceInfo
+from vkattn.core.arguments import flag
 from vkattn.integrations.transformers._attention import Settings, attend
 from vkattn.integrations.transformers._cache import DeviceCache
 from vkattn.integrations.transformers._masks import make_mask
@@ -20,11 +21,13 @@ def register(
     device: Device | DeviceInfo | int | str | None = None,
     kernel: str = "auto",
     ignore: Iterable[str] = (),
+    bool_masks_hide: bool = False,
 ) -> None:
     """Make `name` a value of `attn_implementation`.
 
     `device` and `kernel` are those of `vkattn.attention`. An argument that a model passes, that vkattn does not know
-    and that could change the result is refused, unless `ignore` names it.
+    and that could change the result is refused, unless `ignore` names it. So is a bool mask that the model itself
+    makes, on which "eager" and "sdpa" disagree, unless `bool_masks_hide` asks for the result of "sdpa".
     """
     if not isinstance(name, str):
         raise ArgumentTypeError(f"name is {name!r}; pass a string")
@@ -32,7 +35,8 @@ def register(
         ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
     except TypeError:
         raise ArgumentTypeError(f"ignore is {ignore!r}; pass the names of arguments") from None
-    AttentionInterface.register(name, functools.partial(attend, Settings(device, kernel, ignored)))
+    settings = Settings(device, kernel, ignored, flag("bool_masks_hide", bool_masks_hide))
+    AttentionInterface.register(name, functools.partial(attend, settings))
     # An implementation with no mask function is given no mask, not even for padding.
     AttentionMaskInterface.register(name, make_mask)
     explain_closed_tables(name)

@@ -7,6 +7,7 @@ import torch
 
 from vkattn import Device, DeviceInfo, InvalidArgumentError, UnsupportedError, attention, merge_states, to_device
 from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
+from vkattn.integrations.transformers._bool_masks import refuse_bool_mask_of_architecture
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
 from vkattn.integrations.transformers._models import names_eager_reads
@@ -26,6 +27,7 @@ class Settings(NamedTuple):
     device: Device | DeviceInfo | int | str | None
     kernel: str
     ignored: frozenset[str]
+    bool_masks_hide: bool
 
 
 @torch.compiler.disable
@@ -50,6 +52,8 @@ def attend(
     eager_reads = names_eager_reads(module.__class__)
     refuse_dropout(dropout or 0, "dropout")
     _refuse_unsupported(others, settings.ignored, eager_reads, masked=attention_mask is not None)
+    if not settings.bool_masks_hide:
+        refuse_bool_mask_of_architecture(module, attention_mask)
     if sinks is None:
         sinks = s_aux
     elif s_aux is not None and s_aux is not sinks:
