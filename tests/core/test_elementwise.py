@@ -326,3 +326,10 @@ def test_bad_operands_and_outs(device, make_device):
 def test_the_host_and_the_shader_number_the_operations_alike():
     source = (Path(__file__).parents[2] / "shaders/include/program.glsl").read_text(encoding="utf-8")
     assert dict(re.findall(r"\bOP_(\w+) = (\d+)", source)) == {op.name: str(op.value) for op in program.Op}
+
+
+@pytest.mark.parametrize("lowest", [np.finfo(np.float64).min, -1e300])
+def test_a_finite_number_past_float32_stays_finite(lowest):
+    visible, want = vkattn.to_device(np.array([True, False])), [0, np.finfo(np.float32).min]
+    assert np.where(visible, 0, lowest).numpy().tolist() == want
+    assert vkattn.elementwise(lambda each: np.where(each, 0, lowest))(visible).numpy().tolist() == want

@@ -176,3 +176,16 @@ def test_autograd_sees_that_a_saved_tensor_was_overwritten():
 def test_a_result_that_is_no_pytorch_tensor_has_no_gradient_to_lose():
     q, k, v = tensors()
     assert np.array_equal(vkattn.attention(q.numpy(), k.clone().requires_grad_(), v), vkattn.attention(q, k, v))
+
+
+def test_a_number_from_a_result_that_requires_grad_can_be_formatted():
+    q, k, v = tensors()
+    want = f"{vkattn.attention(q, k, v).mean():.3e}"
+    assert f"{vkattn.attention(q.requires_grad_(), k, v).mean():.3e}" == want
+
+
+def test_a_trace_of_an_operator_is_refused_by_name():
+    q, k, _ = tensors()
+    on_device = vkattn.to_device(k)
+    with pytest.raises(vkattn.UnsupportedError, match="^an operation on a Tensor cannot be traced"):
+        torch.jit.trace(lambda x: torch.from_numpy((on_device * x).numpy()), q.mean())

@@ -73,3 +73,32 @@ def test_a_tied_model_is_tied_again_saved_and_loaded(tmp_path, format):
     assert isinstance(model.lm_head.weight, vkattn.QuantizedWeight) and torch.equal(model(ids).logits, want)
     model.save_pretrained(tmp_path)
     assert error(transformers.LlamaForCausalLM.from_pretrained(tmp_path)(ids).logits.numpy(), want.numpy()) < 1e-3
+
+
+def test_a_head_whose_bias_is_tied_too(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    model, ids = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).eval(), torch.arange(4)[None]
+    want = model(ids).logits
+    model.set_output_embeddings(QuantizedLinear.from_linear(model.get_output_embeddings(), "F32"))
+    model.tie_weights()
+    assert isinstance(model.get_output_embeddings().weight, vkattn.QuantizedWeight)
+    model.save_pretrained(tmp_path)
+    for each in (model, torch.compile(model, backend="eager"), type(model).from_pretrained(tmp_path)):
+        torch.testing.assert_close(each(ids).logits, want, atol=1e-4, rtol=1e-4)
+
+
+def test_a_layer_that_computes_something_else_is_refused():
+    class Scaled(torch.nn.Linear):
+        factor = 1.0
+
+        def forward(self, input):
+            return self.factor * super().forward(input)
+
+    layer, x = Scaled(32, 32), torch.ones(1, 32)
+    torch.testing.assert_close(QuantizedLinear.from_linear(layer, "F32")(x), layer(x))
+    layer.factor = 1.01
+    transposed = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    for other in (layer, transposed(32, 32), transposed(64, 32)):
+        with pytest.raises(vkattn.InvalidArgumentError, match="does not compute"):
+            QuantizedLinear.from_linear(other, "F32")

@@ -207,3 +207,16 @@ def test_cached_tokens_that_a_model_reads_itself_are_right(name, implementation)
     with pytest.warns(RuntimeWarning, match="downloads them"):
         got = generate(model, prompts(), past_key_values=DeviceCache())
     assert_logits_match(torch.stack(got.logits), torch.stack(generate(model, prompts()).logits))
+
+
+def test_a_users_layer_is_taken_at_its_word_beside_an_eager_function(monkeypatch):
+    class OwnLayer(torch.nn.Module):
+        is_causal = True
+
+        def forward(self, q, k, v):
+            return transformers.AttentionInterface()["vkattn"](self, q, k, v, None, layer_idx=3)[0].transpose(1, 2)
+
+    eager = transformers.models.llama.modeling_llama.eager_attention_forward
+    monkeypatch.setitem(globals(), "eager_attention_forward", eager)
+    inputs = qkv(8, 8)
+    assert_gives(OwnLayer()(*inputs), inputs, causal=True)

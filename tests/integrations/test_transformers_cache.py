@@ -123,3 +123,50 @@ def test_a_write_that_would_be_lost_is_refused():
 def test_cross_attention_needs_a_pair():
     with pytest.raises(vkattn.InvalidArgumentError, match=r"EncoderDecoderCache\(DeviceCache\(\), DeviceCache\(\)\)"):
         generate(tiny_model("bart", "AutoModelForSeq2SeqLM"), prompts(), past_key_values=DeviceCache())
+
+
+@pytest.fixture
+def _downloads_allowed():
+    with pytest.warns(RuntimeWarning, match="each use downloads them"):
+        yield
+
+
+@pytest.mark.usefixtures("_downloads_allowed")
+@pytest.mark.parametrize(
+    "change", [lambda cache: cache.crop(-4), lambda cache: cache.reorder_cache(torch.tensor([1, 0]))]
+)
+def test_keys_that_a_user_holds_stay_as_they_were(change):
+    cache, (first, second) = DeviceCache(), torch.randn(2, 2, 1, 8, 16)
+    cache.update(first, first, 0)
+    held = cache.layers[0].keys
+    cache.update(second[:, :, :1], second[:, :, :1], 0)
+    change(cache)
+    cache.update(second, second, 0)
+    assert torch.equal(held, first)
+    assert torch.equal(vkattn.attention(second, held, held), vkattn.attention(second, first, first))
+
+
+@pytest.mark.usefixtures("_downloads_allowed")
+@pytest.mark.parametrize("write", [lambda keys: keys[:, :, :4].zero_(), lambda keys: torch.mul(keys, 2, out=keys)])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_write_through_a_view_is_not_lost_in_silence(write, inference):
+    cache, tokens = DeviceCache(), torch.randn(2, 1, 8, 16)
+    with torch.inference_mode(inference):
+        cache.update(tokens, tokens, 0)
+        write(cache.layers[0].keys)
+        with pytest.raises(vkattn.UnsupportedError, match="cannot be overwritten"):
+            cache.update(tokens, tokens, 0)
+
+
+def test_a_users_mask_may_cover_the_tokens_before_the_window():
+    model, ids, mask = tiny_model("mistral", sliding_window=4), prompts()["input_ids"], torch.randn(2, 1, 4, 12)
+
+    def run(cache, mask):
+        model(ids[:, :8], past_key_values=cache)
+        return model(ids[:, 8:], attention_mask=mask, past_key_values=cache).logits
+
+    got = run(DeviceCache(), mask)
+    with pytest.raises(vkattn.InvalidArgumentError, match="covers 11 keys"):
+        run(DeviceCache(), mask[..., 1:])
+    using(model, "eager")
+    assert_logits_match(got, run(transformers.DynamicCache(), mask))

@@ -161,3 +161,10 @@ def test_a_users_bool_mask_hides(way):
 def test_a_table_of_attention_classes_is_refused_by_name():
     with pytest.raises(vkattn.UnsupportedError, match="GitSelfAttention layers compute attention themselves"):
         tiny_model("git")
+
+
+def test_a_models_mask_can_be_given_to_vkattns_functions():
+    x, real = torch.randn(2, 2, 12, 16), prompts(side="right")["attention_mask"]
+    mask = transformers.masking_utils.create_causal_mask(tiny_model("llama").config, x[:, 0], real, None)
+    want = vkattn.attention(x, x, x, causal=True, kv_lens=[12, 9], q_offset=0)
+    torch.testing.assert_close(vkattn.scaled_dot_product_attention(x, x, x, mask), want)

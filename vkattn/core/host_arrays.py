@@ -86,6 +86,8 @@ def _from_numpy(value: Any, name: str) -> HostArray:
 def _from_torch(value: Any, name: str) -> HostArray:
     torch = sys.modules["torch"]
     kind = type(value)
+    if (values_of := getattr(kind, "__vkattn_values__", None)) is not None:  # an integration's stand-in
+        return host_array(values_of(value), name)
     if "CausalBias" in (base.__name__ for base in kind.__mro__):
         raise InvalidArgumentError(
             f"{name} is a CausalBias, which holds no values; it serves only as attention's mask, and only as "

@@ -21,7 +21,7 @@ from vkattn.errors import UnsupportedError
 _remembered_trace = functools.lru_cache(maxsize=1024)(trace)
 
 
-@torch_guarded
+@functools.partial(torch_guarded, name="an operation on a Tensor")
 def _run(function: Callable[..., Any], operands: Sequence[Any], out: Any = None) -> Any:
     if any(isinstance(operand, Value) for operand in operands):  # a traced function closes over the Tensor
         if out is not None:

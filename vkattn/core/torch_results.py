@@ -8,9 +8,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vkattn.errors import UnsupportedError
 
-# PyTorch refuses these for a tensor with a history.
-_COPIES = {
-    getattr(torch.Tensor, name) for name in ("numpy", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__")
+# PyTorch refuses these for a tensor with a history, and the last for a subclass.
+_CONVERSIONS = {
+    getattr(torch.Tensor, name)
+    for name in ("numpy", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__", "__format__")
 }
 
 
@@ -56,7 +57,7 @@ class ForwardOnlyTensor(torch.Tensor):  # type: ignore[misc]
             args, kwargs = tree_map_only(cls, lambda each: each.as_subclass(torch.Tensor), (args, kwargs))
             return function(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            if function in _COPIES:
+            if function in _CONVERSIONS:
                 return function(args[0].detach(), *args[1:], **kwargs)
             stays = not any(_has_true_gradient(each) for each in tree_leaves((args, kwargs)))
             result = function(*args, **kwargs)

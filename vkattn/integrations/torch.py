@@ -45,6 +45,9 @@ class QuantizedLinear(torch.nn.Module):
                 raise InvalidArgumentError(f"bias has shape {values.shape}; this weight needs ({self.out_features},)")
             kept = torch.nn.Parameter(to_torch(values.copy()), requires_grad=False)
         self.register_parameter("bias", kept)
+        # Transformers looks for the names that it ties among the parameters and buffers. The attribute hides this one.
+        self._buffers["weight"] = torch.empty(0)
+        self._non_persistent_buffers_set.add("weight")
 
     @classmethod
     def from_linear(
@@ -53,13 +56,21 @@ class QuantizedLinear(torch.nn.Module):
         """Convert a layer to "F32", "F16" or "BF16", or with `gguf`, to "Q8_0", "Q5_1", "Q5_0", "Q4_1" or "Q4_0"."""
         if not isinstance(getattr(layer, "weight", None), torch.Tensor) or not hasattr(layer, "bias"):
             raise InvalidArgumentError(f"layer is {type(layer).__name__}; pass a torch.nn.Linear")
-        return cls(_converted(_matrix("layer.weight", layer.weight), format, device), layer.bias)
+        values = _matrix("layer.weight", layer.weight)
+        if not _is_linear(layer):
+            raise InvalidArgumentError(
+                f"layer is {type(layer).__name__}, which does not compute x @ weight.T + bias; pass a torch.nn.Linear "
+                "that does the same, with any adapter merged"
+            )
+        return cls(_converted(values, format, device), layer.bias)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             value = value if isinstance(value, QuantizedWeight) else _replacement(self.weight, _matrix(name, value))
             self.out_features, self.in_features = value.shape
-        super().__setattr__(name, value)
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = to_torch(_dequantized(self.weight))
@@ -113,6 +124,21 @@ def _matrix(name: str, value: Any) -> HostArray:
     if array.ndim != 2 or array.dtype not in HOST_FLOATS:
         raise InvalidArgumentError(f"{name} is {array.dtype} {array.shape}; pass floats of shape (out, in)")
     return array
+
+
+def _is_linear(layer: Any) -> bool:
+    """One with a `forward` of its own, such as GPT-2's transposed `Conv1D`, is tried on a few random tokens."""
+    if getattr(type(layer), "forward", None) in (None, torch.nn.Module.forward, torch.nn.Linear.forward):
+        return True
+    weight = layer.weight
+    x = torch.randn(1, 8, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight)
+    try:
+        with torch.no_grad():
+            got, want = layer.forward(x).float(), torch.nn.functional.linear(x, weight, layer.bias).float()
+    except (RuntimeError, TypeError, AttributeError):  # it takes or gives something else
+        return False
+    rounding = max(2 * torch.finfo(weight.dtype).eps, 1e-5)
+    return bool(got.shape == want.shape and (got - want).norm() <= rounding * want.norm())
 
 
 def _converted(values: HostArray, format: str, device: DeviceLike | None) -> QuantizedWeight:

@@ -6,6 +6,7 @@ what it would be stored as.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
@@ -143,8 +144,8 @@ def number_word(number: Any) -> tuple[int, DType, bool]:
         if abs(int(number)) > FLOAT32_MAX:
             raise InvalidArgumentError("an integer is too large even for a float")
         return number_word(float(number))[0], _LARGE_INTEGER, weak
-    with np.errstate(over="ignore"):
-        bits = int(np.float32(number).view(np.uint32))
+    is_huge = FLOAT32_MAX < abs(float(number)) < math.inf  # it stays finite: in a mask, only −∞ hides a key
+    bits = int(np.float32(math.copysign(FLOAT32_MAX, number) if is_huge else number).view(np.uint32))
     return bits, number.dtype if not weak and number.dtype in DEVICE_FLOATS else FLOAT32, weak
 
 

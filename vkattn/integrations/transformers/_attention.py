@@ -10,7 +10,7 @@ from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.integrations.transformers._bool_masks import refuse_bool_mask_of_architecture
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
-from vkattn.integrations.transformers._models import names_eager_reads
+from vkattn.integrations.transformers._models import is_transformers_own, names_eager_reads
 from vkattn.integrations.transformers._stand_in import materialized
 
 # Models pass their own inputs and flags down to attention, which has no use for them. Their names end in these.
@@ -18,7 +18,7 @@ _MODEL_INPUTS = (
     *("_ids", "labels", "_embeds", "_embeddings", "hidden_states", "_values", "_features", "_sizes", "_thw"),
     *("cache_position", "num_items_in_batch", "seq_idx", "logits_to_keep", "encoder_attention_mask"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-    *("use_cache", "return_dict", "router_logits", "deterministic"),
+    *("use_cache", "return_dict", "router_logits", "deterministic", "layer_idx", "training"),
 )
 _UNSUPPORTED_SETTINGS = ("output_attentions", "alibi", "alibi_slopes", "window_size", "score_mod", "block_mask")
 
@@ -62,7 +62,7 @@ def attend(
     queries, keys = query.shape[-2], key.shape[-2]
     if attention_mask is not None:  # it holds causality and the window itself
         visibility = visibility_of(attention_mask, queries, keys)
-    elif eager_reads is None:
+    elif eager_reads is None or not is_transformers_own(module.__class__):
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         visibility = _declared_visibility(causal, sliding_window, queries, keys)
     else:  # what eager does not read is only a hint to other kernels, and may be wrong
@@ -72,7 +72,8 @@ def attend(
     bias = materialized(position_bias)
     cache, dropped = cache_behind(key, value)
     if dropped:
-        visibility = visibility.behind(dropped, queries, keys)
+        if attention_mask is None or attention_mask.shape[-1] != dropped + keys:  # else a user's, over all tokens
+            visibility = visibility.behind(dropped, queries, keys)
         bias = None if bias is None else pad_keys(bias, dropped, keys, 0)
     options: dict[str, Any] = dict(scale=scaling, softcap=softcap, sinks=sinks, layout="bshd", kernel=settings.kernel)
     rows, hiding = visibility.masked_rows, visibility.options(queries, dropped + keys) | dict(bias=bias)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
+import weakref
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -47,6 +49,7 @@ class _Resident(StandIn):
     cache: KVCache
     part: int  # 0 for keys, 1 for values
     first: int  # of the cache's tokens
+    loan: _Loan | None = None  # if it is a layer's `keys` or `values`
 
     def materialize(self) -> torch.Tensor:
         warnings.warn(
@@ -55,15 +58,56 @@ class _Resident(StandIn):
             RuntimeWarning,
             stacklevel=1,
         )
+        return self.download() if self.loan is None else self.loan.values_of(self)
+
+    def download(self) -> torch.Tensor:
         return _download(self.cache, self.part, self.first, self.first + self.shape[2]).to(self.dtype)
 
     def before_write(self) -> NoReturn:
         _refuse_write()
 
 
+class _Loan:
+    """A layer's `keys` and `values` between two of its changes. A user may hold on to them, or write through a view."""
+
+    def __init__(self) -> None:
+        self.is_outdated = False  # the cache no longer has their tokens in those places
+        self._lent: list[weakref.ref[_Resident]] = []
+        self._downloads: dict[int, tuple[torch.Tensor, int]] = {}  # by part, with PyTorch's count of its writes
+
+    def lend(self, resident: _Resident | None) -> _Resident | None:
+        if resident is not None:
+            resident.loan = self
+            self._lent.append(weakref.ref(resident))
+        return resident
+
+    def values_of(self, resident: _Resident) -> torch.Tensor:
+        if resident.part not in self._downloads:
+            with torch.inference_mode(False):  # which counts no writes
+                values = resident.download()
+            self._downloads[resident.part] = values, values._version
+        return self._downloads[resident.part][0]
+
+    def was_written(self) -> bool:
+        return any(values._version != version for values, version in self._downloads.values())
+
+    def is_held(self) -> bool:
+        return any(lent() is not None for lent in self._lent)
+
+    def outdate(self) -> None:
+        """Save what is still held."""
+        for resident in (lent() for lent in self._lent):
+            if resident is not None:
+                with contextlib.suppress(UnsupportedError):  # a q8_0 cache, which raises again on any use
+                    self.values_of(resident)
+        self.is_outdated = True
+
+
 def cache_behind(key: torch.Tensor, value: torch.Tensor) -> tuple[KVCache | None, int]:
     """The cache whose newest tokens `key` and `value` stand for, if there is one, and how many come before them."""
     if not (isinstance(key, _Resident) and isinstance(value, _Resident)):
+        return None, 0
+    if any(each.loan is not None and each.loan.is_outdated for each in (key, value)):
         return None, 0
     paired = key.cache is value.cache and (key.part, value.part) == (0, 1) and key.first == value.first
     newest = key.shape[2] == value.shape[2] == key.cache.lengths[0] - key.first
@@ -76,6 +120,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
     is_croppable = True
     _cache: KVCache | None
     _length: int
+    _loans: list[_Loan]  # the last is of the tokens as they are now
 
     def __init__(self, storage: Storage, sliding_window: int | None = None) -> None:
         self._storage, self.is_sliding = storage, sliding_window is not None
@@ -85,7 +130,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
 
     @property
     def keys(self) -> torch.Tensor | None:
-        return self._resident(0, self._first_kept())
+        return self._loans[-1].lend(self._resident(0, self._first_kept()))
 
     @keys.setter
     def keys(self, keys: torch.Tensor | None) -> None:
@@ -93,7 +138,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
 
     @property
     def values(self) -> torch.Tensor | None:
-        return self._resident(1, self._first_kept())
+        return self._loans[-1].lend(self._resident(1, self._first_kept()))
 
     @values.setter
     def values(self, values: torch.Tensor | None) -> None:
@@ -122,6 +167,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
         if self._cache is None:
             self.lazy_initialization(key_states, value_states)
         assert self._cache is not None
+        self._before_change(moves_tokens=False)
         first = self._first_kept()
         self._cache.append(materialized(key_states), materialized(value_states).to(key_states.dtype))
         self._length += key_states.shape[2]
@@ -145,6 +191,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
     def crop(self, tokens: int) -> None:
         """Drop that many tokens if negative, or keep that many if positive."""
         if self._cache is not None and tokens:
+            self._before_change(moves_tokens=True)
             self._length = int(min(tokens, self._length) if tokens > 0 else max(self._length + tokens, 0))
             self._cache.truncate(self._length)
 
@@ -166,7 +213,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
     def __deepcopy__(self, memo: dict[int, Any]) -> DeviceLayer:
         """Copies on the device, as reusing a prompt's cache needs."""
         twin = copy.copy(self)
-        twin.__dict__ = copy.deepcopy(vars(self) | {"_cache": None}, memo)
+        twin.__dict__ = copy.deepcopy(vars(self) | {"_cache": None, "_loans": [_Loan()]}, memo)
         if self._cache is not None:
             twin.lazy_initialization(self.keys, self.values)
             assert twin._cache is not None
@@ -175,6 +222,16 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
 
     def _drop_tokens(self) -> None:
         self._cache, self._length, self.is_initialized = None, 0, False
+        self._loans = [_Loan()]
+
+    def _before_change(self, *, moves_tokens: bool) -> None:
+        loans = self._loans
+        if moves_tokens:
+            for loan in loans:
+                loan.outdate()
+        self._loans = [*(loan for loan in loans if loan.is_held() and not loan.is_outdated), _Loan()]
+        if loans[-1].was_written():
+            _refuse_write()
 
     def _first_kept(self) -> int:
         """The oldest token that the default layer would hold now."""
@@ -191,6 +248,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
     def _select(self, indices: torch.Tensor) -> None:
         if self._cache is None:
             return
+        self._before_change(moves_tokens=True)
         items = torch.arange(self._cache.batch)[indices]
         if len(items) == self._cache.batch:
             self._cache.reorder(items)

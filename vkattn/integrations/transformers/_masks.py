@@ -10,6 +10,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from vkattn import InvalidArgumentError
 from vkattn.integrations.transformers._models import refuse_own_attention
 from vkattn.integrations.transformers._stand_in import StandIn, materialized
 
@@ -52,6 +53,8 @@ class Visibility(NamedTuple):
 
 def pad_keys(term: torch.Tensor, count: int, keys: int, value: float) -> torch.Tensor:
     """A mask or a bias over `keys` keys, with `count` times `value` in front."""
+    if term.shape[-1] not in (1, keys):
+        raise InvalidArgumentError(f"a mask or bias covers {term.shape[-1]} keys, but this layer's window holds {keys}")
     return torch.nn.functional.pad(term.expand(*term.shape[:-1], keys), (count, 0), value=value)
 
 

@@ -26,6 +26,11 @@ def names_eager_reads(layer_class: type) -> frozenset[str] | None:
     return frozenset([*parameters, *(text for code in codes for text in code.co_consts if isinstance(text, str))])
 
 
+def is_transformers_own(layer_class: type) -> bool:
+    """Whether the `forward` of such a layer is part of Transformers, and so written for its eager attention."""
+    return str(getattr(getattr(layer_class, "forward", None), "__module__", "")).startswith("transformers.")
+
+
 def refuse_own_attention(config: Any) -> None:
     """Such a model accepts any implementation's name, and would then run without vkattn and without a word."""
     if config is not None and _has_own_attention(type(config).__module__.replace(".configuration_", ".modeling_")):

@@ -30,6 +30,10 @@ class StandIn(torch.Tensor):
     def materialize(self) -> torch.Tensor:
         raise NotImplementedError
 
+    def __vkattn_values__(self) -> torch.Tensor:
+        """What vkattn's own functions read."""
+        return self.materialize()
+
     def before_write(self) -> None:
         """Called before an operation in place."""
 
