@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from vkattn import ArgumentTypeError, Device, DeviceInfo
-from vkattn.core.arguments import flag
 from vkattn.integrations.transformers._attention import Settings, attend
 from vkattn.integrations.transformers._cache import DeviceCache
 from vkattn.integrations.transformers._masks import make_mask
@@ -35,7 +34,9 @@ def register(
         ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
     except TypeError:
         raise ArgumentTypeError(f"ignore is {ignore!r}; pass the names of arguments") from None
-    settings = Settings(device, kernel, ignored, flag("bool_masks_hide", bool_masks_hide))
+    if not isinstance(bool_masks_hide, bool):
+        raise ArgumentTypeError(f"bool_masks_hide is {bool_masks_hide!r}; pass True or False")
+    settings = Settings(device, kernel, ignored, bool_masks_hide)
     AttentionInterface.register(name, functools.partial(attend, settings))
     # An implementation with no mask function is given no mask, not even for padding.
     AttentionMaskInterface.register(name, make_mask)
