@@ -174,3 +174,15 @@ def test_any_program_gives_what_it_would_in_order(device, seed):
         copies = [dense(tensor, FLOAT32) for tensor in results]
         np.testing.assert_array_equal([tensor.numpy() for tensor in copies], wanted)
     np.testing.assert_array_equal([tensor.numpy() for tensor in eager], wanted)
+
+
+def test_work_in_place_waits_for_others_but_not_for_itself(vulkan_only, device):
+    a, b, c = (vkattn.to_device(np.ones(64, np.float32), device) for _ in range(3))
+    a += 1
+    before = device.statistics().barriers
+    b += 1
+    c += 1
+    assert device.statistics().barriers == before
+    c += 1
+    assert device.statistics().barriers == before + 1
+    assert (c.numpy() == 3).all()

@@ -227,13 +227,14 @@ class VulkanDispatcher(Dispatcher):
             else:
                 last = resource.last
                 descriptors += _pack(self._sampler, resource.view_address, vk.VK_IMAGE_LAYOUT_GENERAL)
+            if last.bound != number:  # a dispatch may bind the same memory twice, and does not wait for itself
+                last.bound_before, last.bound = last.bound, number
             if writes[position]:
-                if last.bound >= since:
+                if last.bound_before >= since:
                     barrier = True
                 last.written = number
-            elif last.written >= since:
+            elif since <= last.written < number:
                 barrier = True
-            last.bound = number
         return barrier or number - self._after_barrier >= _MOST_OVERLAPPING, pipeline, descriptors, push, groups
 
     def _texel_view(self, buffer: VulkanBuffer, offset: int, nbytes: int, texels: TexelFormat) -> TexelView:

@@ -51,12 +51,12 @@ class _Slab:
 
 
 class LastAccess:
-    """The numbers of the last dispatch that bound a piece of memory, and of the last that may have written it."""
+    """The numbers of the last two dispatches that bound a piece of memory, and of the last that may have written it."""
 
-    __slots__ = ("bound", "written")
+    __slots__ = ("bound", "bound_before", "written")
 
     def __init__(self) -> None:
-        self.bound = self.written = 0
+        self.bound = self.bound_before = self.written = 0
 
 
 class _Block:
