@@ -74,7 +74,7 @@ def run(device, kernel, q, k, v, **options):
     out = vkattn.to_device(np.full(shape, np.nan, q.dtype), device)
     with device.profile() as profile:
         _, lse = vkattn.attention(q, k, v, out=out, return_lse=True, kernel=kernel, device=device, **options)
-    assert kernels_in(profile) - {"merge", "copy"} == {kernel}
+    assert kernels_in(profile) - {"merge", "pack_tables"} == {kernel}
     return out.numpy(), lse
 
 

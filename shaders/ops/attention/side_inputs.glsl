@@ -3,7 +3,7 @@
 // and side1_offset.
 //
 // A mask is always side0, and a bias side1. The tables, which are small arrays of 32-bit words, take whichever of the
-// two is free. Any others are copied behind the parameter block. A new table needs only a number here and on the host.
+// two is free. Any others are copied behind the parameter block, by pack_tables.comp.
 
 const uint TABLE_PAGES = 0;      // int [items, pages per item]
 const uint TABLE_KV_LENS = 1;    // int [items]

@@ -133,7 +133,7 @@ def test_masks_groups_and_ragged_lengths_stay_on_the_matrix_units(device):
     options = {"kv_lens": [70, 45], "q_offset": [40, -3], "return_lse": True, **every_option(2, 6, 19, 70)}
     with device.profile() as profile:
         vkattn.attention(*qkv(2, 6, 2, 19, 70, 8, 5), **options)
-    assert kernels_in(profile) == {"copy", "coopmat"}  # the tables are copied behind the parameters
+    assert kernels_in(profile) == {"pack_tables", "coopmat"}
 
 
 @pytest.mark.once

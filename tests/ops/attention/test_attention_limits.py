@@ -30,7 +30,7 @@ OPTIONS = {"kv_lens": [70, 45, 0, 70, 9], "q_offset": [40, -3, 0, 60, 5], **ever
 def check_in_parts(device, kernel, *arrays, **options):
     with device.profile() as profile:
         check(device, kernel, *arrays, **options)
-    assert sum(record.kernel not in ("merge", "copy") for record in profile.records) > 1
+    assert sum(record.kernel not in ("merge", "pack_tables") for record in profile.records) > 1
 
 
 @pytest.mark.once

@@ -32,6 +32,13 @@ def test_tables_take_the_free_bindings(device, fused, left_out):
 
 
 @pytest.mark.once
+def test_the_tables_that_are_left_over_cost_one_dispatch(device):
+    with device.profile() as profile:
+        vkattn.attention(*qkv(2, 4, 2, 3, 48), **PER_ITEM, **every_option(2, 4, 3, 48))
+    assert [record.kernel.partition(".")[0] for record in profile.records] == ["pack_tables", "decode"]
+
+
+@pytest.mark.once
 @pytest.mark.kompute
 def test_a_replay_sees_new_values_in_every_table(make_device):
     device = make_device(limits=EIGHT)

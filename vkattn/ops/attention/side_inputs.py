@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkattn.core.copy import copy
 from vkattn.core.launch import launch, row_strides, specialize
-from vkattn.core.tensor import Tensor, dense_strides
+from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, FORMATS, INT32
 from vkattn.integers import ceil_div
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
@@ -56,7 +55,7 @@ def side_inputs(call: AttentionCall, piece: KeyPiece, lse: Tensor | None, sinks:
             *itertools.accumulate(sizes[:-1], initial=0),
         )
         if packed:
-            parameters = _joined(parameters, *packed.values())
+            parameters = _joined(parameters, *map(packed.get, range(len(tables))))
     return SideInputs({"side0": sides[0], "side1": sides[1], "parameters": parameters}, places)
 
 
@@ -101,11 +100,19 @@ def _parameter_block(device: Device, *words: int) -> Tensor:
     return Tensor(device, buffer, INT32, (len(words),), (1,), 0)
 
 
-def _joined(*arrays: Tensor) -> Tensor:
-    """Arrays of 32-bit elements, one after another. It is copied on the device, so a replay sees their new values."""
-    joined = Tensor.empty(arrays[0].device, (sum(array.size for array in arrays),), INT32)
-    start = 0
-    for array in arrays:
-        copy(array, Tensor(array.device, joined.buffer, array.dtype, array.shape, dense_strides(array.shape), start))
-        start += array.size
+def _joined(block: Tensor, *tables: Tensor | None) -> Tensor:
+    """The block, and then the dense `tables`. They are copied on the device, so a replay sees their new values."""
+    device, sources = block.device, (block, *tables)
+    ends = list(itertools.accumulate(0 if source is None else source.size for source in sources))
+    joined = Tensor.empty(device, (ends[-1],), INT32)
+    groups = min(ceil_div(joined.size, _THREADS), device.capabilities.limits.workgroup_count[0])
+    launch(
+        device,
+        specialize("pack_tables", {"local_size_x": _THREADS}),
+        (groups, 1, 1),
+        {"joined": joined} | {f"source{number}": source for number, source in enumerate(sources)},
+        {f"end{number}": end for number, end in enumerate(ends)},
+        loops=ceil_div(joined.size, groups * _THREADS),
+        work=16 * joined.size,
+    )
     return joined

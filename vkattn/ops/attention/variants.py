@@ -11,6 +11,7 @@ VARIANTS: tuple[Variant, ...] = (
     Variant("decode.fp16", "ops/attention/decode_matrices.comp", target="vulkan1.3"),
     Variant("decode.bf16", "ops/attention/decode_matrices.comp", {"BF16": 1}, target="vulkan1.3"),
     Variant("merge", "ops/attention/merge.comp"),
+    Variant("pack_tables", "ops/attention/pack_tables.comp"),
     Variant("score_offsets", "ops/attention/score_offsets.comp"),
     Variant("dense_mask", "ops/attention/dense_mask.comp", precision_is_constant=True),
 )
