@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from attention_cases import BF16, FP16, FP32, normal
+from attention_cases import BF16, FP16, FP32, normal, once
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from view_cases import BOOL, INT32, assert_same, awkward_views, draw_view, numbered, shapes
@@ -36,7 +36,12 @@ def assert_near(got, want, ulps, atol=2.0**-125):
     np.testing.assert_allclose(got, want.astype(FP32), rtol=ulps * 2.0**-23, atol=atol)
 
 
-@pytest.mark.parametrize("name", [name for name in NUMPYS if "f" in {kinds[0] for kinds in getattr(np, name).types}])
+ON_FLOATS = [name for name in NUMPYS if "f" in {kinds[0] for kinds in getattr(np, name).types}]
+# The others are made of these, or of operations that no driver can get wrong.
+ON_EVERY_DRIVER = ("divide", "remainder", "power", "sqrt", "exp", "log", "cos", "tanh", "rint", "maximum", "less_equal")
+
+
+@pytest.mark.parametrize("name", [name if name in ON_EVERY_DRIVER else once(name) for name in ON_FLOATS])
 def test_each_ufunc_on_floats(device, name):
     ufunc = getattr(np, name)
     operands = operands_of(ufunc, FLOATS)
@@ -116,11 +121,13 @@ def test_dtypes_combine_as_in_numpy(device, a, b, function, dtype):
     assert_same(function(vkattn.to_device(x, device), y), want)
 
 
+@pytest.mark.once
 def test_a_number_is_compared_in_the_arrays_dtype(device):
     tensor = vkattn.to_device(np.array([0.1, 0.2], FP16), device)
     assert (tensor == 0.1).numpy().tolist() == [True, False]
 
 
+@pytest.mark.once
 def test_where_clip_and_reflected_operators(device):
     x = normal(3, 5, dtype=FP16)
     tensor = vkattn.to_device(x, device)
@@ -131,6 +138,7 @@ def test_where_clip_and_reflected_operators(device):
     assert_same(x[:, :1] - (2 - tensor), x[:, :1] - (2 - x))
 
 
+@pytest.mark.once
 def test_broadcast_views_as_operands(device):
     @settings(max_examples=15 if device.capabilities.type == "software" else 100)
     @given(shapes, st.sampled_from([FP32, FP16, INT32]), st.data())
@@ -143,7 +151,7 @@ def test_broadcast_views_as_operands(device):
     check()
 
 
-@pytest.mark.parametrize("dtype", [FP16, BOOL], ids=str)
+@pytest.mark.parametrize("dtype", [once(FP16), BOOL], ids=str)
 def test_any_view_as_out_and_in_place(device, dtype):
     x, y = numbered((3, 19), dtype), numbered((3, 19), dtype, seed=1)
     for _, view, holds in awkward_views(x, device):
@@ -151,6 +159,7 @@ def test_any_view_as_out_and_in_place(device, dtype):
         holds(x * y)
 
 
+@pytest.mark.once
 def test_in_place_operators_with_overlap(device):
     array = numbered((70, 70), FP32)
     tensor = vkattn.to_device(array, device)
@@ -235,6 +244,7 @@ def test_pythons_copy_and_numpys_helpers(device):
     assert_same(np.stack([tensor, [1.0, 2.0]]), np.array([[0, 0], [1, 2]], FP32))
 
 
+@pytest.mark.once
 def test_new_numbers_and_sizes_compile_nothing(vulkan_only, device):
     scaled = vkattn.elementwise(lambda x, factor: x * (factor * 2 / 2))
     for size, factor in ((8, 2.0), (4000, -0.0), (64, 0.0), (64, 1e-3)):

@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 import pytest
-from attention_cases import BF16, FP16, FP32
+from attention_cases import BF16, FP16, FP32, once
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from view_cases import BOOL, DTYPES, INT32, assert_same, draw_view, numbered, shapes
 
 import vkattn
 
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-each_size = pytest.mark.parametrize("dtype", [FP32, FP16, BOOL], ids=str)
+each_dtype = pytest.mark.parametrize("dtype", [dtype if dtype == FP16 else once(dtype) for dtype in DTYPES], ids=str)
+each_size = pytest.mark.parametrize("dtype", [once(FP32), FP16, once(BOOL)], ids=str)
 
 
 def examples(device, software=12):
@@ -37,6 +37,7 @@ def test_views_read_as_numpy_does(device, dtype):
     check()
 
 
+@pytest.mark.once
 def test_reshape_is_a_view_where_numpy_has_one(device):
     @examples(device, 60)
     @given(shapes, st.data())
@@ -74,6 +75,7 @@ def test_assignment_changes_the_view_and_nothing_else(device, dtype):
 
 
 @each_size
+@pytest.mark.once
 def test_copies_and_uploads_of_views(device, dtype):
     @examples(device)
     @given(shapes, st.data())
@@ -93,6 +95,7 @@ def test_copies_and_uploads_of_views(device, dtype):
 @pytest.mark.parametrize(
     ("target", "source"), [(np.s_[1:], np.s_[:-1]), (np.s_[:-1], np.s_[1:]), (np.s_[:], np.s_[::-1]), (np.s_[:], 7)]
 )
+@pytest.mark.once
 def test_assignment_from_an_overlapping_view(device, dtype, target, source):
     array, tensor = pair(device, 5001, dtype)
     array[target], tensor[target] = array[source].copy(), tensor[source]
@@ -129,6 +132,7 @@ def test_many_axes_and_small_limits(make_device, limits):
     assert_same(tensor[::-1, ::-3].astype(FP16), array[::-1, ::-3].astype(FP16))
 
 
+@pytest.mark.once
 def test_a_sparse_view_downloads_only_its_elements(device):
     array, tensor = pair(device, (3, 200_000))
     with device.profile() as profile:
@@ -145,6 +149,7 @@ def test_empty_and_zeros(device, dtype):
     assert (tensor.shape, tensor.dtype, tensor.device) == ((2, 3), dtype, device)
 
 
+@pytest.mark.once
 def test_concatenate(device):
     (a, a_tensor), (b, b_tensor) = pair(device, (2, 3), FP16), pair(device, (5, 2), FP16, seed=1)
     assert_same(vkattn.concatenate([a_tensor, b_tensor.T, a, a_tensor[:, :0]], axis=-1), np.concatenate([a, b.T, a], 1))
@@ -154,6 +159,7 @@ def test_concatenate(device):
     assert np.array_equal(vkattn.concatenate([a, a], device=device), np.concatenate([a, a]))
 
 
+@pytest.mark.once
 def test_python_and_numpy_protocols(device):
     array, tensor = pair(device, (3, 2), INT32)
     assert len(tensor) == 3 and [row.numpy().tolist() for row in tensor] == array.tolist()
