@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 from benchmark_peers.ggml import GgmlRunner
+from benchmark_peers.llama_cpp import LlamaCppRunner
 from benchmark_peers.ncnn_sdpa import NcnnRunner
 from benchmark_peers.torch_cuda import TorchRunner
 
@@ -17,7 +18,7 @@ from vkattn.errors import InvalidArgumentError, VkattnError
 
 # Peers round more than vkattn does. This tells a wrong result from a rough one.
 TOLERANCE = 3e-2
-PEERS = ("flash", "cudnn", "ggml", "ggml-khr", "ggml-scalar", "ncnn")
+PEERS = ("flash", "cudnn", "ggml", "ggml-khr", "ggml-scalar", "ncnn", "llama.cpp")
 
 
 def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Subject]:
@@ -36,6 +37,11 @@ def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Su
         ggml(suite.GGML_KHR, 2, "COOPMAT2"),
         ggml(suite.GGML_SCALAR, 2, "COOPMAT2", "COOPMAT"),
         Subject(suite.NCNN, functools.partial(NcnnRunner, device_name), {}, TOLERANCE),
+        Subject(
+            suite.LLAMA_CPP,
+            functools.partial(LlamaCppRunner, ggml_libs.parent / "bin", device_name),
+            {"GGML_VK_VISIBLE_DEVICES": str(index)},
+        ),
     )
     return dict(zip(PEERS, subjects, strict=True))
 
@@ -48,14 +54,15 @@ def main(
     size: bench.Size = None,
     out: bench.Out = Path("benchmark"),
     timeout: bench.Timeout = 90,
+    models: bench.Models = None,
 ) -> None:
-    """Time vkattn beside PyTorch on CUDA, ggml and ncnn. Redraw the files with `vkattn bench --redraw`."""
+    """Time vkattn beside PyTorch on CUDA, ggml, llama.cpp and ncnn. Redraw the files with `vkattn bench --redraw`."""
     index, capabilities = bench.find_device(device)
     subjects = peer_subjects(index, capabilities.name, ggml_libs.resolve())
     chosen = [] if peers == "none" else bench.split_names(peers)
     if unknown := set(chosen) - set(PEERS):
         raise InvalidArgumentError(f"there is no peer {min(unknown)!r}; choose from {', '.join(PEERS)}, or none")
-    bench.measure(index, capabilities, size, only, [subjects[name] for name in chosen], out, timeout)
+    bench.measure(index, capabilities, size, only, [subjects[name] for name in chosen], out, timeout, models or ())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The results as a chart of rates: prefill, decode and Q5_K."""
+"""The results as a chart of rates: whole models, prefill, decode and Q5_K."""
 
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ from vkattn.errors import UnsupportedError
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = {suite.VKATTN: "#D55E00", suite.FLASH: "#0072B2", suite.CUDNN: "#56B4E9", suite.GGML: "#009E73"}
-_LABELS = {suite.FLASH: "FlashAttention-2 (CUDA)", suite.CUDNN: "cuDNN (CUDA)", suite.GGML: "ggml (Vulkan)"}
+_LABELS = {suite.FLASH: "FlashAttention-2 (CUDA)", suite.CUDNN: "cuDNN (CUDA)", suite.GGML: "ggml, llama.cpp (Vulkan)"}
 # The title of each panel, and the group and the unit of its bars.
 _PANELS = {
     "Prefill, fp16": ("prefill", "TFLOP/s"),
     "Decode, fp16: batch × keys": ("decode", "GB/s"),
     "Q5_K, few tokens": ("q5_k", "GB/s"),
     "Q5_K, many tokens": ("q5_k", "TFLOP/s"),
+    "Whole models": ("models", "tokens/s"),
 }
 
 # Rates by category, and then by subject.
@@ -28,7 +29,7 @@ def _bars(results: Results, group: str, unit: str) -> Bars:
     bars: Bars = {}
     for work, label in results.labels.get(group, {}).items():
         for each in results.measurements.values():
-            subject = suite.GGML if each.subject in suite.GGML_PATHS else each.subject
+            subject = suite.GGML if each.subject in (*suite.GGML_PATHS, suite.LLAMA_CPP) else each.subject
             if (each.work, each.unit, each.failure) == (work, unit, None) and subject in _COLOURS:
                 rates = bars.setdefault(label, {})
                 rates[subject] = max(rates.get(subject, 0.0), each.rate or 0.0)
@@ -56,6 +57,7 @@ def _draw_panel(axes: Any, title: str, unit: str, bars: Bars, limit: Measurement
     axes.set_xticks(range(len(bars)), [label.replace(", ", "\n") for label in bars], fontsize=8)
     axes.set_title(title, fontsize=10, loc="left")
     axes.set_ylabel(unit)
+    axes.set_yscale("log" if unit == "tokens/s" else "linear")
     axes.margins(x=0.02, y=0.08)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -67,8 +69,8 @@ def draw(results: Results, path: Path) -> bool:
     except ImportError:
         raise UnsupportedError("the chart needs matplotlib: pip install matplotlib") from None
     panels = {title: bars for title, (group, unit) in _PANELS.items() if (bars := _bars(results, group, unit))}
-    wide = [title for title in panels if _PANELS[title][0] == "prefill"]
-    rows = [row for row in (wide, [title for title in panels if title not in wide]) if row]
+    wide = [title for group in ("models", "prefill") for title in panels if _PANELS[title][0] == group]
+    rows = [row for row in (*([title] for title in wide), [title for title in panels if title not in wide]) if row]
     if not rows:
         return False
     figure: Any = Figure(figsize=(13, 0.8 + 3.6 * len(rows)), layout="constrained")

@@ -12,12 +12,13 @@ import vkattn
 from vkattn import reference
 from vkattn.bench import limits, suite
 from vkattn.bench.data import attention_data, normal
+from vkattn.bench.inference import inference_trial
 from vkattn.bench.operands import attention_operands, filled_cache, linear_operands
 from vkattn.bench.sizes import Sizes
 from vkattn.bench.streams import stream_operands
-from vkattn.bench.subject import Subject, Trial
+from vkattn.bench.subject import Subject, Trial, cold_caches
 from vkattn.bench.timing import captured, repeated
-from vkattn.bench.work import Attention, Limit, Linear, Step, Stream, Work
+from vkattn.bench.work import Attention, Inference, Limit, Linear, Step, Stream, Work
 from vkattn.core.matrix_order import assume_unknown
 from vkattn.errors import UnsupportedError
 from vkattn.runtime.device import Device
@@ -28,17 +29,12 @@ _STEPS = 64
 
 def our_subjects(index: int, empty_folder: Path) -> list[Subject]:
     """On the device of this index. Cold caches are kept in `empty_folder`."""
-    cold = {
-        "VKATTN_CACHE_DIR": str(empty_folder),
-        "__GL_SHADER_DISK_CACHE": "0",
-        "MESA_SHADER_CACHE_DISABLE": "true",
-    }
     plain = functools.partial(OurRunner, index)
     return [
         Subject(suite.VKATTN, plain, processes=6),
         Subject(suite.UNKNOWN_LAYOUT, functools.partial(plain, unknown_layout=True), processes=2),
         Subject(suite.PORTABLE, functools.partial(plain, without=["cooperative_matrix"]), processes=2),
-        Subject(suite.COLD, plain, cold),
+        Subject(suite.COLD, plain, cold_caches(str(empty_folder))),
         Subject(suite.LIMIT, plain),
     ]
 
@@ -73,6 +69,8 @@ class OurRunner:
                 if work.name == "plain read"
                 else limits.matrix_units(device, work)
             ]
+        if isinstance(work, Inference):
+            return [inference_trial(self._device(work), work)]
         if isinstance(work, Step):
             return [_bare_submit(device, work) if work.kind.startswith("bare") else _step(device, work)]
         if isinstance(work, Linear):

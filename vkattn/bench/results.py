@@ -12,14 +12,14 @@ from vkattn.bench.suite import Metric
 from vkattn.bench.work import Unit
 from vkattn.errors import InvalidArgumentError
 
-_PER_SECOND = {"TFLOP/s": 1e12, "GB/s": 1e9}
+_PER_SECOND = {"TFLOP/s": 1e12, "GB/s": 1e9, "tokens/s": 1.0}
 
 
 @dataclass
 class Measurement:
     subject: str
     work: str
-    amount: int  # of one call: operations or bytes, by the unit
+    amount: int  # of one call: operations, bytes or tokens, by the unit
     unit: Unit | None
     samples: list[float] = field(default_factory=list)  # seconds per call
     way: str = ""

@@ -25,6 +25,7 @@ class Sizes:
     # A graph holds this much arithmetic or reading, whichever comes first.
     graph_flops: int
     graph_bytes: int
+    models: tuple[str, ...] = ()  # GGUF files
 
     def copies(self, work: Work) -> int:
         """How many copies of the inputs take turns, so that none is still cached when its turn comes."""

@@ -38,3 +38,8 @@ class Subject:
     environment: Mapping[str, str] = field(default_factory=dict)
     tolerance: float | None = None  # None holds it to vkattn's own
     processes: int = 1  # the most that prepare its works at once
+
+
+def cold_caches(empty_folder: str) -> dict[str, str]:
+    """The variables that give a process no pipeline cache, of vkattn's or of the driver's."""
+    return {"VKATTN_CACHE_DIR": empty_folder, "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}

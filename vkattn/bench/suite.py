@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from vkattn.bench.sizes import Sizes
-from vkattn.bench.work import Attention, Cost, Limit, Linear, Step, Stream, Work
+from vkattn.bench.work import Attention, Cost, Inference, Limit, Linear, Step, Stream, Work
 from vkattn.errors import InvalidArgumentError
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 
@@ -20,6 +21,7 @@ GGML = "ggml"
 GGML_KHR = "ggml, KHR matrices only"
 GGML_SCALAR = "ggml, no matrix units"
 NCNN = "ncnn"
+LLAMA_CPP = "llama.cpp"
 GGML_PATHS = (GGML, GGML_KHR, GGML_SCALAR)
 
 # "speed" is their time over ours, and "rate" our rate over theirs. In the others, lower is better:
@@ -190,6 +192,23 @@ def _streaming_rows(sizes: Sizes) -> Iterator[Row]:
             yield Row(f"{title}, against a read", _beside(work, _plain_read(sizes), LIMIT), "rate", 0.7, 0.9)
 
 
+def _model_rows(sizes: Sizes) -> Iterator[Row]:
+    """A model of several GB has more rows, and other targets."""
+    prompt, generated, history = sizes.linear_tokens[-1], sizes.lengths[0] // 8, sizes.lengths[-1]
+    for path in sizes.models:
+        is_large = Path(path).stat().st_size > 2 << 30
+        rows = {
+            "generating": (Inference(path, "generate", 1, generated), *((1.4, 1.8) if is_large else (1.15, 1.5))),
+            f"a prompt of {prompt}": (Inference(path, "prompt", prompt), 1.4, 1.8),
+        }
+        if is_large or sizes.name == "tiny":
+            rows[f"generating after {history:,}"] = (Inference(path, "generate", history, generated), 1.4, 1.8)
+            rows["16 sequences"] = (Inference(path, "generate", 16, generated, 16), 2.5, 4.0)
+            rows["first token of a new process"] = (Inference(path, "first token", 16), 1.0, 2.0)
+        for title, (work, floor, goal) in rows.items():
+            yield Row(f"{Path(path).stem}, {title}", _versus(work, LLAMA_CPP), "speed", floor, goal)
+
+
 def _memory_rows(sizes: Sizes) -> Iterator[Row]:
     lengths = sizes.lengths[1], 10 * sizes.lengths[1]
     short, long = (replace(_one_sequence(sizes, length), causal=True, timing="peak memory") for length in lengths)
@@ -233,6 +252,7 @@ _GROUPS = {
     "q5_k": _q5_k_rows,
     "formats": _format_rows,
     "streaming": _streaming_rows,
+    "models": _model_rows,
     "memory": _memory_rows,
     "step": _step_rows,
     "host": _host_rows,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 
-Unit = Literal["TFLOP/s", "GB/s"]
+Unit = Literal["TFLOP/s", "GB/s", "tokens/s"]
 
 # From this many query tokens, arithmetic takes longer than reading.
 _MANY_TOKENS = 16
@@ -19,7 +20,7 @@ _Q8_0_BYTES = 34 / 32
 class Cost(NamedTuple):
     """Of one call."""
 
-    flops: int
+    flops: int  # or tokens, for a model
     nbytes: int  # that it must move
     unit: Unit | None  # of its rate; None where only the time matters
 
@@ -128,6 +129,26 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class Inference:
+    """A GGUF file's model. "first token" is a new process with empty caches, from its start."""
+
+    path: str
+    phase: Literal["prompt", "generate", "first token"]
+    prompt: int  # tokens of each sequence
+    generated: int = 0  # after the first
+    sequences: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{Path(self.path).stem} {self.phase} {self.sequences}x({self.prompt}+{self.generated})"
+
+    @property
+    def cost(self) -> Cost:
+        tokens = self.sequences * (self.generated or self.prompt)
+        return Cost(tokens, Path(self.path).stat().st_size, None if self.phase == "first token" else "tokens/s")
+
+
+@dataclass(frozen=True)
 class Step:
     """Append one token to a short cache, attend, and wait, from Python; or only submit and wait."""
 
@@ -149,7 +170,7 @@ class Limit:
     cost: Cost
 
 
-Work = Attention | Linear | Stream | Step | Limit
+Work = Attention | Linear | Stream | Inference | Step | Limit
 
 
 def on_device_time(work: Work) -> bool:
@@ -159,6 +180,8 @@ def on_device_time(work: Work) -> bool:
 
 def family(work: Work) -> Hashable:
     """Equal for works that share pipelines or weights, and so are best prepared by one process."""
+    if isinstance(work, Inference):
+        return work
     if isinstance(work, Linear):
         return work.format
     if isinstance(work, Attention) and work.timing != "first call":

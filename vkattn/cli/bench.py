@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,9 @@ from vkattn.runtime.process import list_capabilities
 Only = Annotated[str | None, typer.Option(help=f"Groups of rows, with commas: {', '.join(suite.GROUPS)}.")]
 Size = Annotated[str | None, typer.Option(help=f"{', '.join(SIZES)}. By default, what fits the device.")]
 Out = Annotated[Path, typer.Option("--out", "-o", help="The folder for results.json, results.md and chart.png.")]
+Models = Annotated[
+    list[Path] | None, typer.Option("--model", exists=True, dir_okay=False, help="A GGUF file for the group `models`.")
+]
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds after which one step of one timing is given up.")]
 
 
@@ -34,6 +38,7 @@ def run_benchmark(
     timeout: Timeout = 90,
     tune: Annotated[bool, typer.Option("--tune", help="Try other tiles, and remember the fastest right ones.")] = False,
     redraw: Annotated[Path | None, typer.Option(help="Make the tables and the chart of this results.json.")] = None,
+    models: Models = None,
 ) -> None:
     """Time vkattn on a device, and check each result."""
     if redraw is not None:
@@ -41,7 +46,7 @@ def run_benchmark(
         return
     index, capabilities = find_device(device)
     if not tune:
-        measure(index, capabilities, size, only, [], out, timeout)
+        measure(index, capabilities, size, only, [], out, timeout, models or ())
         return
     sizes = _sizes(size, capabilities)
     works = [job.work for job in suite.jobs_of(_rows(sizes, only)) if job.subject == suite.VKATTN]
@@ -67,9 +72,10 @@ def measure(
     peers: Sequence[Subject],
     out: Path,
     timeout: float,
+    models: Sequence[Path] = (),
 ) -> None:
     """Run the benchmark and write its files. Exits with 1 if vkattn got something wrong or broke down."""
-    sizes, console = _sizes(size, capabilities), _console()
+    sizes, console = replace(_sizes(size, capabilities), models=tuple(map(str, models))), _console()
     results = run.run(index, sizes, _rows(sizes, only), peers, out, console, timeout)
     run.publish(results, out, console)
     ours = [each for each in results.measurements.values() if all(each.subject != peer.name for peer in peers)]
