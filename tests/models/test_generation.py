@@ -1,8 +1,10 @@
 """Prompts in chunks, steps as replays, and sequences that run together."""
 
+import gc
+
 import numpy as np
 import pytest
-from tiny_models import CONTEXT, VOCABULARY, random_ids, random_tensors, write_model
+from tiny_models import CONTEXT, HEAD_DIM, KV_HEADS, VOCABULARY, random_ids, random_tensors, write_model
 
 import vkattn
 
@@ -94,6 +96,21 @@ def test_a_token_is_one_replay_and_one_read(model, vulkan_only):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_a_layer_is_six_or_seven_dispatches(tmp_path, architecture):
+    def dispatches_of_a_step(layers):
+        write_model(tmp_path / f"{layers}.gguf", architecture, random_tensors(architecture, layers))
+        model = vkattn.models.load(tmp_path / f"{layers}.gguf")
+        ids = model.tokens([5], 2)
+        next(ids)
+        with model.device.profile() as profile:
+            next(ids)
+        return len(profile.records)
+
+    assert dispatches_of_a_step(2) - dispatches_of_a_step(1) in (6, 7)  # attention may merge its splits
+
+
+@pytest.mark.once
 def test_the_graphs_that_are_kept_are_few(model):
     def memory_after(temperatures):
         for temperature in temperatures:
@@ -102,6 +119,28 @@ def test_the_graphs_that_are_kept_are_few(model):
         return model.device.statistics().bytes_in_use
 
     assert memory_after(np.linspace(1, 2, 6)) >= memory_after(np.linspace(3, 4, 6))
+
+
+@pytest.mark.once
+def test_memory_goes_with_the_last_batch_and_with_the_model(tmp_path, make_device):
+    """At once, with no help from the garbage collector. The device itself keeps what the first run made it set up."""
+
+    def memory_after(sequences):
+        list(model.tokens([[5]] * sequences, 2))
+        return device.statistics().bytes_in_use
+
+    write_model(tmp_path / "model.gguf")
+    device = make_device()
+    model = vkattn.models.load(tmp_path / "model.gguf", context=4096, device=device)
+    one_cache = 4096 * 2 * 2 * KV_HEADS * HEAD_DIM * 2
+    gc.disable()
+    try:
+        alone = memory_after(1)
+        assert memory_after(3) - alone == pytest.approx(2 * one_cache, rel=0.2)
+        model = None
+        assert device.statistics().bytes_in_use < one_cache / 4
+    finally:
+        gc.enable()
 
 
 @pytest.mark.once

@@ -70,8 +70,9 @@ class Layer:
 
         self.attention_norm = norm("attn_norm")
         self.qkv = weights.projections(f"{block}.attn_q", f"{block}.attn_k", f"{block}.attn_v")
-        self.q_norm = norm("attn_q_norm", architecture.head_norms)
-        self.k_norm = norm("attn_k_norm", architecture.head_norms)
+        self.q_norm, self.k_norm = (
+            weights.host_vector(f"{block}.attn_{name}_norm") if architecture.head_norms else None for name in "qk"
+        )
         self.output = weights.projection(f"{block}.attn_output")
         self.output_norm = norm("post_attention_norm", architecture.output_norms)
         self.feed_forward_norm = norm("ffn_norm")
@@ -84,8 +85,6 @@ class Layer:
         config, (batch, tokens, _) = self.config, x.shape
         projected = project(x, self.qkv, norm=self.attention_norm, eps=config.eps)
         q, k, v = (each.reshape(batch, tokens, -1, config.head_dim) for each in projected)
-        if config.architecture.head_norms:
-            q, k = vkattn.rms_norm(q, self.q_norm, config.eps), vkattn.rms_norm(k, self.k_norm, config.eps)
         turned = cache.write(
             k,
             v,
@@ -95,6 +94,9 @@ class Layer:
             frequencies=self.frequencies,
             interleaved=config.architecture.interleaved_rope,
             q_dtype="float16" if cache.dtype == "q8_0" else cache.dtype,
+            q_norm=self.q_norm,
+            k_norm=self.k_norm,
+            eps=config.eps,
         )
         heads: vkattn.Tensor = cache.attend(
             turned, layer=self.index, layout="bshd", q_offset=first, window=self.window, scale=config.scale
