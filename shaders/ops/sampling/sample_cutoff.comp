@@ -45,12 +45,11 @@ struct Selection {
 };
 
 void tally(Selection selection, uint shift, uint rank, uint token) {
-    if (rank < selection.low || rank > selection.high) return;
-    uint amount = 1;
-    if (HAS_TOP_P && selection.unit != 0) {
-        float dither = float(token * 0x9E3779B9u >> 8) / (1 << 24);  // a long tail must not all round the same way
-        amount = uint(weight_of(rank, highest, p.temperature) * selection.unit + dither);
-    }
+    if (rank - selection.low > selection.high - selection.low) return;  // it wraps if it is below
+    float dither = float(token * 0x9E3779B9u >> 8) / (1 << 24);  // a long tail must not all round the same way
+    uint weighed = uint(weight_of(rank, highest, p.temperature) * selection.unit + dither);
+    bool weighs = all(bvec2(HAS_TOP_P, selection.unit != 0));
+    uint amount = weighs ? weighed : 1;
     atomicAdd(histogram[((selection.high - rank) >> shift) * COPIES + gl_LocalInvocationID.x % COPIES], amount);
 }
 
@@ -96,10 +95,9 @@ void sum_histogram() {
         uint sum = selection.above; \
         REPEAT(i, FAN) { \
             sum += amounts[(first) + i]; \
-            if (sum < selection.target) { \
-                selection.above = sum; \
-                passed++; \
-            } \
+            uint is_short = uint(sum < selection.target); \
+            selection.above = max(selection.above, sum * is_short); \
+            passed += is_short; \
         } \
     }
 
