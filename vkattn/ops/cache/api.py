@@ -1,5 +1,6 @@
 """`vkattn.KVCache`: a store for each layer, one set of lengths, and the checks of what is written and asked."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from vkattn.ops.cache.write import extend, write
 
 _FIRST_CAPACITY = 256
 _MOST_LAYERS = 4096
+_APPEND = partial(write, extended=False)
 _PLAIN = frozenset({Tensor, np.ndarray, type(None)})  # arguments that need none of PyTorch's guards
 
 
@@ -114,15 +116,14 @@ class KVCache:
             return
         with device.operation(submit=False):  # only a later call can tell, and one submission costs less than two
             added, on_device = self._make_room(tokens, counts, "k")
-            store = self._written(0)
-            k, v = resident(k, device, "k"), resident(v, device, "v")
-            first_keys = None if store.first_keys is None or lengths.all_reach(REFERENCE_SAMPLES) else store.first_keys
+            store = self._written(0) if self._steps.in_use else self._stores[0]
+            if store.first_keys is not None and lengths.all_reach(REFERENCE_SAMPLES):
+                store = store._replace(first_keys=None)
+            call = (resident(k, device, "k"), resident(v, device, "v"), *store, lengths.state, on_device)
             lengths.follow_append(
-                lambda: prepared.call(device, write, k, v, *store[:3], first_keys, lengths.state, on_device, False),
-                added,
-                exact=not isinstance(counts, Tensor),
+                lambda: prepared.call(device, _APPEND, *call), added, exact=not isinstance(counts, Tensor)
             )
-            if device.capturing is None:
+            if self._steps.in_use and device.capturing is None:
                 self._steps.end()
 
     @torch_guarded
@@ -284,7 +285,7 @@ class KVCache:
 
     def _written(self, layer: int) -> Store:
         layer = self._checked_layer(layer)
-        if self._steps.current(self.device.capturing).lacks(layer):
+        if self._steps.in_use and self._steps.current(self.device.capturing).lacks(layer):
             raise InvalidArgumentError(f"layer {layer} has not been written since extend; call write first")
         return self._stores[layer]
 

@@ -21,6 +21,7 @@ class Steps:
     """A capture runs nothing, so it has steps of its own. Each replay then leaves the cache at the last of them."""
 
     def __init__(self) -> None:
+        self.in_use = False  # a cache that only appends pays for none of this
         self._run = Step()
         self._captured: weakref.WeakKeyDictionary[Graph, tuple[int, Step]] = weakref.WeakKeyDictionary()
 
@@ -34,6 +35,7 @@ class Steps:
         return step
 
     def begin(self, graph: Graph | None, step: Step) -> None:
+        self.in_use = True
         if graph is None:
             self._run = step
         else:
