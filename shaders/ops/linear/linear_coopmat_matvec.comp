@@ -61,7 +61,9 @@ void stage_x() {
     REPEAT(t, TOKENS) {
         uint exponent = MIN_EXPONENT;
         REPEAT(i, LOADS) exponent = max(exponent, max_exponent(x_values[t * LOADS + i]));
-        exponent = subgroupMax(exponent);
+        // NVIDIA's driver 580 gives a second integer subgroupMax the result of the first. Its float one is slower.
+        if (TOKENS == 1) exponent = subgroupMax(exponent);
+        else exponent = floatBitsToUint(subgroupMax(uintBitsToFloat(exponent << 23))) >> 23;
         x_unscales[t] = unscale_for(exponent);
         REPEAT(i, LOADS) {
             uint vector = i * SUBGROUP + gl_SubgroupInvocationID, pair = vector % 8 * 2;

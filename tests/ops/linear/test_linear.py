@@ -119,6 +119,17 @@ def test_ones_in_ragged_tiles(kernel):
     np.testing.assert_array_equal(linear(np.ones((65, 256), np.float32), weight, kernel=kernel), np.full((65, 45), 256))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["Q4_K", "Q8_0", "F16"])
+def test_a_small_token_does_not_set_the_scale_of_a_large_one(device, format):
+    """With rows enough for every family of kernels to be chosen, at some number of tokens."""
+    weight, values = random_weight(device, format, 2048, 1024)
+    for tokens in (2, 3, 4, 8, 40):
+        for sizes in (np.geomspace(1e-6, 1e6, tokens), np.geomspace(1e6, 1e-6, tokens)):
+            x = (normal(tokens, 1024) * sizes[:, None]).astype(np.float32)
+            assert max(map(error, linear(x, weight), x @ values.T)) < 1e-3
+
+
 @pytest.mark.subgroups
 def test_tokens_do_not_affect_each_other_and_bits_repeat(device, kernel):
     weight, values = random_weight(device, "Q5_K", 45, 1024)

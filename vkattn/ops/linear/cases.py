@@ -41,6 +41,7 @@ def cases(device: Device) -> Iterator[Case]:
                     yield Case("linear tiled", "Q5_K, split rows", limit, partial(_planned, problem, split))
     for tokens in (_FEW, _MANY):
         yield Case("linear auto", f"float16, {tokens} tokens", _HALF_LIMIT, partial(_public, "auto", FLOAT16, tokens))
+        yield Case("linear auto", f"norm, gate and residual, {tokens} tokens", _HALF_LIMIT, partial(_options, tokens))
     for route in ("noshuffle", "noshuffle_image"):
         if route == "noshuffle" or "texel_buffers" in device.capabilities.features:
             yield Case(f"linear {route}", "Q5_K", _HALF_LIMIT, partial(_public, route, FLOAT32, _MANY))
@@ -62,3 +63,14 @@ def _public(kernel: str, dtype: DType, tokens: int, device: Device) -> Pairs:
     known, (x,) = random_weights("Q5_K", _ROWS, depth), normal(dtype, (tokens, depth))
     weight = QuantizedWeight.from_bytes(known.blocks, (_ROWS, depth), "Q5_K", device)
     return [(linear(x, weight, kernel=kernel), product("tc,rc->tr", x, known.values))]
+
+
+def _options(tokens: int, device: Device) -> Pairs:
+    rows = 2048 if device.capabilities.type != "software" else _ROWS  # enough for a model's kernels to be chosen
+    known = random_weights("Q5_K", rows, _DEPTH)
+    x, gate, norm, residual = normal(FLOAT32, (tokens, _DEPTH), (tokens, _DEPTH), (_DEPTH,), (tokens, rows))
+    residual *= known.values.std()
+    weight = QuantizedWeight.from_bytes(known.blocks, (rows, _DEPTH), "Q5_K", device)
+    inputs = x / np.sqrt((x * x).mean(axis=1, keepdims=True)) * norm * gate / (1 + np.exp(-gate))
+    got = linear(x, weight, norm=norm, eps=0, gate=gate, residual=residual)
+    return [(got, product("tc,rc->tr", inputs, known.values) + residual)]

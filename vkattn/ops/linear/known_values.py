@@ -14,22 +14,22 @@ _ROWS, _BLOCKS = 45, 2
 
 
 def gives_known_values(device: Device, hardware: Hardware, family: Family) -> bool:
-    """Ragged tiles, a different code everywhere, subnormal scales, and tokens beyond the range of fp16."""
-    tokens = 1 if family in (Family.MATVEC_SUBGROUPS, Family.COOPMAT_MATVEC) else 19
+    """Ragged tiles, a different code everywhere, subnormal scales, and tokens of rising size past fp16's range."""
+    tokens = 2 if family in (Family.MATVEC_SUBGROUPS, Family.COOPMAT_MATVEC) else 19
     problem = LinearProblem("Q5_K", _ROWS, _BLOCKS * 256, tokens, FLOAT32)
     plan = next(plans(hardware, problem, [family]), None)
     if plan is None:
         return False
     random = np.random.default_rng(0)
     blocks, values = _known_weights(random)
-    x = (random.standard_normal((tokens, problem.depth)) * 1e5).astype(np.float32)
+    x = (random.standard_normal((tokens, problem.depth)) * np.geomspace(1, 1e5, tokens)[:, None]).astype(np.float32)
     with device.unobserved():
         weight = QuantizedWeight.from_bytes(blocks, values.shape, "Q5_K", device)
         out = Tensor.empty(device, (tokens, _ROWS), FLOAT32)
         run_plan(plan, upload(x, device, "x"), weight.pieces, None, out)
         got = out.numpy()
     want = x @ values.T
-    return bool(np.abs(got - want).max() <= 3e-3 * np.abs(want).max())
+    return bool((np.abs(got - want).max(axis=1) <= 3e-3 * np.abs(want).max(axis=1)).all())
 
 
 def _known_weights(random: np.random.Generator) -> tuple[HostArray, HostArray]:
