@@ -47,7 +47,7 @@ float common_part(vec2 least, vec2 greatest, uint samples) {
 void choose_reference(uint channel, uint length, uint samples) {
     const float FLOAT_MAX = 3.402823466e38;
     vec2 least = vec2(FLOAT_MAX), greatest = vec2(-FLOAT_MAX);  // y is the runner-up
-    uint finite_samples = 0;
+    uint counted = 0;
     for (uint token = 0; token < samples; token++) {
         uint kept_at = START_OF(first_keys) + token * p.first_keys_row + channel;
         float value;
@@ -58,13 +58,13 @@ void choose_reference(uint channel, uint length, uint samples) {
             value = first_keys[kept_at] = LOAD_ELEMENT(key, SOURCE_FORMAT, at);
         }
         residuals[token * Q8_0_BLOCK + gl_LocalInvocationID.x] = value;
-        if (is_finite(value)) {
+        if (is_finite(value) && value != 0) {  // or it is padding
             least = vec2(min(least.x, value), min(least.y, max(least.x, value)));
             greatest = vec2(max(greatest.x, value), max(greatest.y, min(greatest.x, value)));
-            finite_samples++;
+            counted++;
         }
     }
-    float part = common_part(least, greatest, finite_samples);
+    float part = common_part(least, greatest, counted);
     reference[START_OF(reference) + channel] = part;
     for (uint token = 0; token < length; token++) residuals[token * Q8_0_BLOCK + gl_LocalInvocationID.x] -= part;
 }

@@ -53,6 +53,7 @@ ONLY_IN_TENSORS = [
     ({"kv_lens": [KEYS + 1], "causal": True, "window": (8, 0)}, {"causal": True, "window": (8, 0)}),
     ({"kv_lens": [-MAX_INT - 1], "causal": True, "window": (8, 0)}, {"kv_lens": [0]}),
     ({"q_offset": [MAX_INT], "causal": True}, {}),
+    ({"q_offset": [MAX_INT], "causal": True, "window": (2**29, 0)}, {"mask": np.arange(KEYS) >= np.arange(9)[:, None]}),
     ({"q_offset": [-MAX_INT - 1], "causal": True}, {"kv_lens": [0]}),
 ]
 

@@ -69,6 +69,14 @@ def test_an_odd_first_key_spoils_no_other(device, first):
     assert_accurate(cache, q, k, v, mask=np.arange(40) > 0)
 
 
+def test_zeros_that_pad_the_start_are_passed_over(device):
+    q, k, v = biased()
+    k[:, :, :12] = 0
+    cache = new_cache(device, k)
+    cache.append(k, v)
+    assert_accurate(cache, q, k, v, mask=np.arange(40) >= 12)
+
+
 @pytest.mark.parametrize("limits", [{}, once({"buffer_range": 4096}), once({"workgroup_count": (99, 1, 1)})], ids=str)
 def test_ragged_appends_reordering_growth_and_reuse(make_device, limits):
     q, k, v = biased(batch=3, keys=300)
