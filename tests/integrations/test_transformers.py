@@ -108,6 +108,24 @@ def test_what_would_change_the_result_is_refused_by_name():
     assert_gives(attend(*inputs, name="lenient", something_new=tensor), inputs, causal=True)
 
 
+@pytest.mark.parametrize("heads", [(), (4,)], ids=["shared", "for each head"])
+@pytest.mark.parametrize("additive", [False, True])
+def test_sparse_indices_narrow_the_mask(heads, additive):
+    layer, inputs = transformers.models.llama.modeling_llama.LlamaAttention(tiny("llama").config, 0), qkv(8, 8)
+    visible = torch.ones(8, 8, dtype=torch.bool).tril()
+    mask = (torch.where(visible, 0, torch.finfo(torch.float32).min) if additive else visible)[None, None]
+    indices = torch.randint(-1, 8, (2, *heads, 8, 3), dtype=torch.int32)
+    indices[..., 0] = torch.arange(8)
+    listed = (indices[..., None] == torch.arange(8)).any(-2).reshape(2, -1, 8, 8)
+    vkattn.integrations.transformers.register("hiding", bool_masks_hide=True)
+    run = transformers.AttentionInterface()["hiding"]
+    out, _ = run(layer, *inputs, mask, indices=indices)
+    assert_gives(out.transpose(1, 2), inputs, mask=(visible & listed).numpy())
+    for unknown in (indices.float(), indices[..., :5, :], indices[0, ..., 0], 3):
+        with pytest.raises(vkattn.UnsupportedError, match="indices"):
+            run(layer, *inputs, mask, indices=unknown)
+
+
 @pytest.mark.parametrize("name", ["s_aux", "sinks"])
 def test_sinks_have_two_names(name):
     inputs, sinks = qkv(8, 8), torch.tensor([-1.0, 0, 1, 2])

@@ -9,7 +9,7 @@ from vkattn import Device, DeviceInfo, InvalidArgumentError, UnsupportedError, a
 from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
 from vkattn.integrations.transformers._bool_masks import refuse_bool_mask_of_architecture
 from vkattn.integrations.transformers._layers import cache_behind
-from vkattn.integrations.transformers._masks import Visibility, pad_keys, visibility_of
+from vkattn.integrations.transformers._masks import Visibility, only_selected, pad_keys, visibility_of
 from vkattn.integrations.transformers._models import is_transformers_own, names_eager_reads
 from vkattn.integrations.transformers._stand_in import materialized
 
@@ -61,6 +61,8 @@ def attend(
 
     queries, keys = query.shape[-2], key.shape[-2]
     if attention_mask is not None:  # it holds causality and the window itself
+        if others.get("indices") is not None and "indices" not in settings.ignored:
+            attention_mask = only_selected(attention_mask, others["indices"], query.shape[:-1], keys)
         visibility = visibility_of(attention_mask, queries, keys)
     elif eager_reads is None or not is_transformers_own(module.__class__):
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -122,7 +124,7 @@ def _refuse_unsupported(
             continue
         if eager_reads is not None and name in eager_reads:
             matters = True
-        elif name == "indices":  # of sparse attention. A model that eager can run puts them in its mask too
+        elif name == "indices":  # of sparse attention, which narrow the mask of a model that eager can run
             matters = eager_reads is None or not masked
         elif name.endswith(_MODEL_INPUTS):
             matters = name in ("cu_seq_lens_q", "cu_seq_lens_k") and len(value) > 2 and not masked

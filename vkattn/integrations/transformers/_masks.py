@@ -10,7 +10,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from vkattn import InvalidArgumentError
+from vkattn import InvalidArgumentError, UnsupportedError
 from vkattn.integrations.transformers._models import refuse_own_attention
 from vkattn.integrations.transformers._stand_in import StandIn, materialized
 
@@ -76,6 +76,29 @@ def visibility_of(mask: torch.Tensor, queries: int, keys: int) -> Visibility:
         return mask.visibility
     mask = materialized(mask)
     return Visibility(mask if mask.dtype == torch.bool or mask.is_floating_point() else mask.float())
+
+
+def only_selected(mask: torch.Tensor, indices: Any, rows: torch.Size, keys: int) -> torch.Tensor:
+    """`mask` for `rows` [B,H,Lq], less the keys that sparse attention's `indices` do not list. -1 lists none.
+
+    Some releases of Transformers put them in the mask only for the names "eager" and "sdpa". Twice does no harm.
+    """
+    are_integers = isinstance(indices, torch.Tensor) and indices.dtype in (torch.int32, torch.int64)
+    if are_integers and indices.ndim == 3:
+        indices = indices[:, None]
+    fits = are_integers and indices.ndim == 4 and mask.shape[-1] in (1, keys)
+    if not fits or any(size not in (1, wanted) for size, wanted in zip(indices.shape[:3], rows, strict=True)):
+        raise UnsupportedError(
+            f"the model passes indices to attention that are not integers [B,Lq,n] or [B,H,Lq,n] into its {keys} keys; "
+            'use attn_implementation="eager"'
+        )
+    columns = indices.long().masked_fill((indices < 0) | (indices >= keys), keys)
+    selected = indices.new_zeros((*indices.shape[:3], keys + 1), dtype=torch.bool).scatter_(-1, columns, True)
+    mask, selected = materialized(mask), selected[..., :keys]
+    if mask.dtype == torch.bool:
+        return mask & selected
+    mask = mask if mask.is_floating_point() else mask.float()
+    return torch.where(selected, mask, torch.finfo(mask.dtype).min)
 
 
 @torch.compiler.disable
