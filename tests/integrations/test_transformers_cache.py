@@ -42,8 +42,13 @@ def test_windows_and_recurrent_layers(name):
 @pytest.mark.parametrize("options", [dict(num_beams=2), dict(prompt_lookup_num_tokens=2)], ids=["beams", "speculation"])
 def test_search_and_rollback(name, options):
     model, inputs = tiny_model(name), dict(input_ids=torch.tensor([[5, 6, 7, 8, 5, 6, 7, 5]]))
-    got = generate(model, inputs, past_key_values=DeviceCache(), eos_token_id=None, **options)
-    want = generate(using(model, "eager"), inputs, eos_token_id=None, **options)
+    try:
+        want = generate(using(model, "eager"), inputs, eos_token_id=None, **options)
+    except ValueError as error:
+        if "not supported with stateful models" not in str(error):
+            raise
+        pytest.skip(f"Transformers {transformers.__version__} refuses it with eager too: {error}")
+    got = generate(using(model, "vkattn"), inputs, past_key_values=DeviceCache(), eos_token_id=None, **options)
     assert_logits_match(torch.stack(got.logits), torch.stack(want.logits))
 
 

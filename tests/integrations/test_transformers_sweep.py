@@ -33,6 +33,8 @@ def _libraries():
 
 @pytest.mark.parametrize(("name", "verdict"), [(name, each) for each, names in VERDICTS.items() for name in names])
 def test_architectures(name, verdict):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"Transformers {transformers.__version__} has no {name}")
     rows = sweep.compare(name)
     assert {row["verdict"] for row in rows} == {verdict}, rows
     assert verdict != "matches" or {result for row in rows for result in row["steps"].values()} == {"matches"}, rows
