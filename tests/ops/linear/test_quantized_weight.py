@@ -1,5 +1,7 @@
 """Loading weights: from bytes and from GGUF files, their size on the device, and what is refused."""
 
+import mmap
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -66,6 +68,14 @@ def test_gguf_tensors_that_are_refused(gguf_tensors):
 def test_bad_arguments_say_which(data, shape, format, message):
     with pytest.raises(vkattn.InvalidArgumentError, match=message):
         QuantizedWeight.from_bytes(data, shape, format)
+
+
+def test_a_buffer_that_is_gone_is_refused():
+    with memoryview(bytes(34)) as released, mmap.mmap(-1, 34) as closed:
+        pass
+    for data, cause in ((released, "released"), (closed, "closed")):
+        with pytest.raises(vkattn.InvalidArgumentError, match=f"data cannot be read.*{cause}"):
+            QuantizedWeight.from_bytes(data, (1, 32), "Q8_0")
 
 
 @pytest.mark.parametrize("kind", [bytes, bytearray, memoryview, np.ravel, np.asfortranarray, lambda a: a.view("u2")])

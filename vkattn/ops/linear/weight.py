@@ -121,9 +121,16 @@ def _matrix_shape(shape: Sequence[int], format: BlockFormat) -> tuple[int, int]:
     return rows, depth
 
 
+def _view_of(data: Any) -> memoryview:
+    try:
+        return memoryview(data)
+    except (ValueError, BufferError) as error:  # such as a released memoryview, or a closed mmap
+        raise InvalidArgumentError(f"data cannot be read: {error}") from None
+
+
 def _array_of(data: Any) -> HostArray:
     try:
-        array = host_array(data if is_torch(data) or isinstance(data, np.ndarray) else memoryview(data), "data")
+        array = host_array(data if is_torch(data) or isinstance(data, np.ndarray) else _view_of(data), "data")
     except TypeError:
         array = None
     if array is None or array.dtype.kind not in "iufV" or array.dtype.hasobject:
