@@ -106,7 +106,8 @@ print(json.dumps([reachable, sorted(name for name in read if name.startswith("VK
 
 
 def fresh_process(text):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "VKATTN_BACKEND": "vulkan"}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "VKATTN_BACKEND": "vulkan"}
     command = [sys.executable, "-c", _FRESH_PROCESS, "kernels", "integrations"]
     modules, variables = json.loads(subprocess.check_output(command, env=environment))
     return {"modules after `import vkattn`": " ".join(modules), "environment variables": " ".join(variables)}
