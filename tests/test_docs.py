@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from command_line import toolchain_or_skip
 from language_models import files
-from tiny_models import write_speaker
+from tiny_models import tokenizer_or_skip, write_speaker
 
 import vkattn
 from vkattn import kernels
@@ -81,7 +81,7 @@ def test_the_example_runs(page, source, tmp_path, monkeypatch):
     if "from_glsl" in source:
         toolchain_or_skip()
     if "vkattn.models" in source:
-        pytest.importorskip("transformers")
+        tokenizer_or_skip()
         write_speaker("model.gguf", "Nile")
     elif '"model.gguf"' in source:
         write_gguf("model.gguf")

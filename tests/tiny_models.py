@@ -5,6 +5,7 @@ import re
 
 import gguf
 import numpy as np
+import pytest
 
 T = gguf.GGMLQuantizationType
 WIDTH, FEED_FORWARD, HEADS, KV_HEADS, HEAD_DIM, CONTEXT, WINDOW = 64, 96, 4, 2, 32, 64, 5
@@ -18,6 +19,10 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>{% endif %}"
 )
 LLAMA3_SCALING = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+
+
+def tokenizer_or_skip():
+    return pytest.importorskip("transformers", minversion="5.27")
 
 
 def random_tensors(architecture="llama", layers=2, tied=False, seed=0):

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from command_line import vkattn_command
-from tiny_models import write_model, write_speaker
+from tiny_models import tokenizer_or_skip, write_model, write_speaker
 
 pytestmark = pytest.mark.once
 
@@ -21,7 +21,7 @@ class Terminal(io.StringIO):
 
 @pytest.fixture
 def speaker(tmp_path):
-    pytest.importorskip("transformers")
+    tokenizer_or_skip()
     write_speaker(tmp_path / "speaker.gguf", "añ😀!")
     return tmp_path / "speaker.gguf"
 
@@ -67,7 +67,7 @@ def test_a_fault_is_one_line(speaker, options, message):
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 @pytest.mark.parametrize("status", [130, 141], ids=["ctrl-c", "closed pipe"])
 def test_it_ends_cleanly(tmp_path, status):
-    pytest.importorskip("transformers")
+    tokenizer_or_skip()
     write_model(
         tmp_path / "model.gguf", metadata={"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": None}
     )

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 import pytest
-from tiny_models import FEED_FORWARD, VOCABULARY, WIDTH, random_tensors, write_model
+from tiny_models import FEED_FORWARD, VOCABULARY, WIDTH, random_tensors, tokenizer_or_skip, write_model
 
 import vkattn
 from vkattn import InvalidArgumentError, OutOfMemoryError, UnsupportedError
@@ -141,7 +141,7 @@ def test_large_matrices_are_joined_in_pieces(path):
 
 
 def test_a_second_load_does_not_walk_the_vocabulary(path, monkeypatch):
-    pytest.importorskip("transformers")
+    tokenizer_or_skip()
     write_model(path)
     wanted = load(path).tokenizer.encode("hello there")
     with monkeypatch.context() as patch:

@@ -7,6 +7,7 @@ from tiny_models import (
     byte_level_vocabulary,
     ids_of_bytes,
     sentencepiece_vocabulary,
+    tokenizer_or_skip,
     write_model,
     write_speaker,
 )
@@ -21,7 +22,7 @@ HELLO = VOCABULARY - 1
 
 @pytest.fixture(autouse=True)
 def _library():
-    pytest.importorskip("transformers")
+    tokenizer_or_skip()
 
 
 @pytest.fixture
@@ -106,6 +107,16 @@ def test_ids_need_no_tokenizer(load, options, message):
     model = load(**options)
     assert len(list(model.tokens([5], 1))) == 1
     with pytest.raises(vkattn.UnsupportedError, match=message):
+        model.generate("hello")
+
+
+@pytest.mark.parametrize("version", ["5.17.0", "5.3.0.dev0", "4.57.1"])
+def test_an_older_transformers_is_named(load, version, monkeypatch, tmp_path):
+    monkeypatch.setenv("VKATTN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("transformers.__version__", version)
+    model = load()
+    assert len(list(model.tokens([5], 1))) == 1
+    with pytest.raises(vkattn.UnsupportedError, match=f"needs Transformers 5.27 or later, but {version} is installed"):
         model.generate("hello")
 
 
