@@ -82,6 +82,17 @@ def test_a_sequence_ends_with_the_context(model):
 
 
 @pytest.mark.once
+def test_a_padded_chunk_may_reach_past_the_context(tmp_path):
+    """The first is padded to 64 tokens, and the second to 16 with room for two."""
+    write_model(tmp_path / "model.gguf")
+    model, prompt = vkattn.models.load(tmp_path / "model.gguf", context=50), random_ids(48)
+    first = list(model.tokens(prompt, 1))
+    second = list(model.tokens([*prompt, 5, 6], 1, reuse=True))
+    assert_greedy(model, prompt, first)
+    assert_greedy(model, [*prompt, 5, 6], second)
+
+
+@pytest.mark.once
 def test_a_token_is_one_replay_and_one_read(model, vulkan_only):
     list(model.tokens([5], 3))
     ids = model.tokens([5], 30)

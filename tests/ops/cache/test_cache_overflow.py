@@ -218,3 +218,16 @@ def test_a_profiled_replay_tells_too(device):
     with device.profile():
         overflowed(out)
     assert_refused(out)
+
+
+def test_a_capture_leaves_counts_on_the_device_to_its_replays():
+    cache, counts = new_cache(capacity=3), vkattn.to_device(np.array([2], np.int32))
+    padded = vkattn.to_device(np.ones((1, 1, 4, 32), np.float32))
+    with cache.device.capture() as step:
+        cache.append(padded, padded, counts)
+        out = cache.attend(token())
+    step.replay()
+    assert np.allclose(out.numpy(), 1) and cache.lengths.tolist() == [2]
+    step.replay()
+    with pytest.raises(vkattn.InvalidArgumentError, match="found the KVCache full"):
+        out.numpy()

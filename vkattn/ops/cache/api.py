@@ -341,7 +341,9 @@ class KVCache:
         lengths = self._lengths
         added = counts.astype(np.int64) if isinstance(counts, np.ndarray) else tokens
         if lengths.longest_after(added) > lengths.capacity:
-            self._grow(lengths.needed_for(added, counts), name)
+            only_a_replay_can_tell = isinstance(counts, Tensor) and self.device.capturing is not None
+            if self._grows or not only_a_replay_can_tell:
+                self._grow(lengths.needed_for(added, counts), name)
         return added, upload(counts.astype(INT32), self.device, "counts") if isinstance(counts, np.ndarray) else counts
 
     def _grow(self, needed: int, name: str) -> None:
