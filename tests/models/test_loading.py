@@ -30,6 +30,9 @@ def assert_refused(path, error, message, **options):
     [
         ({"{}.rope.scaling.type": "yarn"}, UnsupportedError, "RoPE scaling 'yarn'"),
         ({"{}.rope.scaling.attn_factor": 1.2}, UnsupportedError, "attention factor"),
+        ({"{}.attention.causal": False}, UnsupportedError, "sets llama.attention.causal to False"),
+        ({"{}.attention.sliding_window": 8}, UnsupportedError, "sets llama.attention.sliding_window to 8"),
+        ({"{}.residual_scale": 0.25}, UnsupportedError, "sets llama.residual_scale to 0.25"),
         ({"{}.expert_count": 8}, UnsupportedError, "mixture of experts"),
         ({"{}.attention.head_count": [4, 4]}, UnsupportedError, "head_count per layer"),
         ({"{}.block_count": None}, InvalidArgumentError, "llama.block_count is missing"),
@@ -44,6 +47,11 @@ def assert_refused(path, error, message, **options):
 def test_metadata_that_cannot_run(path, metadata, error, message):
     write_model(path, metadata=metadata)
     assert_refused(path, error, message)
+
+
+def test_metadata_that_changes_nothing(path):
+    write_model(path, metadata={"{}.attention.causal": True, "{}.logit_scale": 1.0, "{}.attention.sliding_window": 64})
+    assert load(path).context == 64
 
 
 def test_an_unknown_architecture(path):

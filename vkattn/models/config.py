@@ -35,6 +35,18 @@ ARCHITECTURES = {
     ),
 }
 _GEMMA3_27B_LAYERS = 62  # it alone scales scores by the width per head, which no key of the file tells
+# Keys that change a model's arithmetic in a way that `Decoder` lacks, and the values at which they change nothing.
+_NEUTRAL = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0, 1),
+}
 
 
 class Config:
@@ -48,6 +60,9 @@ class Config:
         self.name, self.architecture = name, ARCHITECTURES[name]
         if self._get("expert_count"):
             raise UnsupportedError(f"{file.path} is a mixture of experts, which vkattn does not run")
+        for key, neutral in _NEUTRAL.items():
+            if self._get(key) not in (None, *neutral):
+                raise self._lacks(key)
 
         self.layers = self._positive("block_count", int)
         self.trained_context = self._positive("context_length", int)
@@ -70,6 +85,8 @@ class Config:
         if self.architecture.global_every > 1 and self._get("attention.sliding_window"):
             self._window = self._positive("attention.sliding_window", int)
             self._global_every = self._positive("attention.sliding_window_pattern", int, self.architecture.global_every)
+        elif (self._optional("attention.sliding_window") or math.inf) < self.trained_context:
+            raise self._lacks("attention.sliding_window")
         by_width = name == "gemma3" and self.layers == _GEMMA3_27B_LAYERS
         self.scale = (
             self._optional("attention.scale") or (self.width / self.heads if by_width else self.head_dim) ** -0.5
@@ -91,6 +108,11 @@ class Config:
             )
         factor = self._optional("rope.scaling.factor") or self._optional("rope.scale_linear")
         return factor if factor and kind == "linear" else 1.0
+
+    def _lacks(self, key: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._file.path} sets {self.name}.{key} to {self._get(key)!r}, which vkattn's {self.name} does not apply"
+        )
 
     def _get(self, key: str, default: Any = None) -> Any:
         return self._file.metadata.get(f"{self.name}.{key}", default)
