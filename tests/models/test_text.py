@@ -51,8 +51,26 @@ def test_a_chat_has_one_start_token(load):
     assert tokenizer.encode([{"role": "user", "content": "hello"}]) == wanted
 
 
-def test_llama_3_keeps_a_word_whole_that_no_merges_lead_to(load):
-    tokenizer = load(metadata={"tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.merges": ["h e"]}).tokenizer
+def test_marked_tokens_outside_the_byte_alphabet_stay_whole(load):
+    vocabulary = byte_level_vocabulary()
+    vocabulary["tokenizer.ggml.tokens"][BOS], vocabulary["tokenizer.ggml.tokens"][START] = "<▁begin▁>", "<▁turn▁>"
+    vocabulary["tokenizer.ggml.token_type"][START] = 4  # user-defined, and so it has a text
+    template = {"tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}<▁turn▁>"}
+    tokenizer = load(vocabulary=vocabulary, metadata=template).tokenizer
+    assert tokenizer.encode([{"role": "user", "content": "hello"}]) == [BOS, HELLO, START]
+    assert tokenizer.decode([BOS, HELLO, START]) == "hello<▁turn▁>"
+
+
+def test_sentencepiece_adds_no_space_if_the_file_says_so(load):
+    tokenizer = load(vocabulary=sentencepiece_vocabulary() | {"tokenizer.ggml.add_space_prefix": False}).tokenizer
+    a, space_a = VOCABULARY - 3, VOCABULARY - 2
+    assert tokenizer.encode("a a") == [BOS, a, space_a]
+    assert tokenizer.decode([space_a, a]) == " aa"
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "tekken"])
+def test_llama_3_keeps_a_word_whole_that_no_merges_lead_to(load, pre):
+    tokenizer = load(metadata={"tokenizer.ggml.pre": pre, "tokenizer.ggml.merges": ["h e"]}).tokenizer
     assert tokenizer.encode("hello") == [BOS, HELLO]
 
 
@@ -101,7 +119,11 @@ def test_faults_of_a_chat(load):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(dict(vocabulary={}), "has no tokenizer"), (dict(metadata={"tokenizer.ggml.model": "rwkv"}), "be built.*rwkv")],
+    [
+        (dict(vocabulary={}), "has no tokenizer"),
+        (dict(metadata={"tokenizer.ggml.model": "rwkv"}), "be built.*rwkv"),
+        (dict(metadata={"tokenizer.ggml.pre": "unheard-of"}), "pre-tokenizer 'unheard-of'"),
+    ],
 )
 def test_ids_need_no_tokenizer(load, options, message):
     model = load(**options)

@@ -21,7 +21,10 @@ from vkattn.runtime import disk_cache
 Messages = Sequence[Mapping[str, Any]]
 
 _PREFIX = "tokenizer.ggml."
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe")  # values of `pre`
+# Values of `pre`: those that keep whole words and start with a token, as Llama 3 does, and those that split as GPT-2.
+_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "midm-2.0", "tekken")
+_GPT2 = (None, "default", "gpt-2", "smollm")
+_CONTROL, _USER_DEFINED = 3, 4  # values of `token_type`
 # A file gives one id for the end of text, and often none for the end of a turn.
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -139,4 +142,27 @@ class Tokenizer:
         if self._fields.get("pre") == "smollm":  # it parts the digits before it splits as GPT-2 does
             steps = [{"type": "Digits", "individual_digits": True}, stored["pre_tokenizer"]]
             stored["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+        if self._fields.get("model") == "gpt2":
+            self._check_split()
+            _add_marked_tokens(stored, fields["tokens"], fields.get("token_type", ()))
+        elif self._fields.get("add_space_prefix") is False and "prepend_scheme" in (stored["pre_tokenizer"] or ()):
+            stored["pre_tokenizer"]["prepend_scheme"] = "never"
         return json.dumps(stored, ensure_ascii=False).encode()
+
+    def _check_split(self) -> None:
+        """Transformers splits as GPT-2 does wherever it does not know the file's way, which gives other ids."""
+        known = library("transformers.integrations.gguf.gguf_tokenizer_mapping").GGUF_PRE_TOKENIZER_SPLITS
+        if (pre := self._fields.get("pre")) not in (*_GPT2, *known):
+            raise UnsupportedError(
+                f"{self._path} has the pre-tokenizer {pre!r}, which Transformers lacks; pass ids to Model.tokens"
+            )
+
+
+def _add_marked_tokens(stored: dict[str, Any], tokens: Sequence[str], types: Sequence[int]) -> None:
+    """Transformers leaves out those that the byte alphabet cannot spell, such as DeepSeek's turn markers."""
+    vocabulary = stored["model"]["vocab"]
+    plain = dict(single_word=False, lstrip=False, rstrip=False, normalized=False)
+    for id, (token, kind) in enumerate(zip(tokens, types, strict=False)):
+        if kind in (_CONTROL, _USER_DEFINED) and token not in vocabulary:
+            vocabulary[token] = id
+            stored["added_tokens"].append({"id": id, "content": token, "special": kind == _CONTROL, **plain})
