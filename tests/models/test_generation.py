@@ -173,6 +173,14 @@ def test_reuse_reads_only_what_is_new(model):
 
 
 @pytest.mark.once
+def test_a_call_from_progress_leaves_nothing_to_reuse(model):
+    prompt = random_ids(9)
+    with pytest.raises(vkattn.InvalidArgumentError, match="a later call has taken"):
+        next(model.tokens(prompt, 1, progress=lambda *_: next(model.tokens(random_ids(12, 1), 1))))
+    assert_greedy(model, prompt, list(model.tokens(prompt, 4, reuse=True)))
+
+
+@pytest.mark.once
 def test_a_later_call_ends_an_open_stream(model):
     wanted = list(model.tokens([6], 4))
     ids = model.tokens([5], 10)

@@ -192,14 +192,14 @@ class Model:
             batch, call = self._take_batch(len(prompts)), self._calls
             batch.truncate([kept] * len(prompts))
             batch.read([ids[kept:] for ids in prompts], progress)
+            self._refuse_if_taken(call)  # by `progress`
             self._cached = list(prompts[0]) if len(prompts) == 1 else []
             batch.draw_first(sampling, seeds)
             pending = deque([batch.ids.numpy_later()])
         step: Step = [None] * len(prompts)
         for count in itertools.count(1):
             with self._lock:
-                if self._calls != call:
-                    raise InvalidArgumentError("a later call has taken this model's cache; finish one before the next")
+                self._refuse_if_taken(call)
                 while count > 1 and len(pending) < min(2, max(budgets) - count + 1):
                     batch.draw_next(sampling)
                     pending.append(batch.ids.numpy_later())
@@ -212,6 +212,11 @@ class Model:
                 yield step
             if max(budgets) <= count:
                 return
+
+    def _refuse_if_taken(self, call: int) -> None:
+        if self._calls != call:
+            self._cached = []
+            raise InvalidArgumentError("a later call has taken this model's cache; finish one before the next")
 
     def _take_batch(self, size: int) -> Batch:
         """The cache and the graphs last from call to call, while the number of sequences stays."""
