@@ -1,6 +1,7 @@
 """Prompts in chunks, steps as replays, and sequences that run together."""
 
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -213,3 +214,23 @@ def test_a_later_call_ends_an_open_stream(model):
 def test_bad_arguments_raise_at_the_call(model, arguments, message):
     with pytest.raises(vkattn.InvalidArgumentError, match=message):
         model.tokens(**{"prompt": [5]} | arguments)
+
+
+@pytest.mark.once
+def test_a_first_call_compiles_its_pipelines_together(vulkan_only, make_device, monkeypatch, tmp_path):
+    """With empty caches. One at a time, they would take longer than the load. Only the probe has to come first."""
+    monkeypatch.setenv("VKATTN_CACHE_DIR", str(tmp_path))
+    write_model(tmp_path / "model.gguf", formats={"blk": "Q8_0"})
+    model = vkattn.models.load(tmp_path / "model.gguf", device=make_device())
+    pipelines, alone, together = model.device.dispatcher._pipelines, [], []
+    compile_one = pipelines._compile
+
+    def watched(kernel, *rest):
+        (together if threading.current_thread() is not caller else alone).append(kernel.module.name)
+        return compile_one(kernel, *rest)
+
+    caller = threading.current_thread()
+    monkeypatch.setattr(pipelines, "_compile", watched)
+    assert len(list(model.tokens(random_ids(20), 3, **DRAWN))) == 3
+    assert len(together) > 10
+    assert {name.split(".")[0] for name in alone} <= {"matrix_order", "linear_repack", "copy"}

@@ -53,9 +53,9 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
         if len(dispatches) <= _MOST_DISPATCHES:
             dispatches.append(dispatch)
 
-    downloads = device.overheard_downloads
-    result = device.overhear(lambda: function(*args, **kwargs), keep)
-    if 0 < len(dispatches) <= _MOST_DISPATCHES and device.overheard_downloads == downloads:
+    downloads = device.observers.overheard_downloads
+    result = device.observers.overhear(lambda: function(*args, **kwargs), keep)
+    if 0 < len(dispatches) <= _MOST_DISPATCHES and device.observers.overheard_downloads == downloads:
         if len(known) >= _MOST_CALLS:
             del known[next(iter(known))]
         known[key] = _Prepared(dispatches, result, arguments, buffers)

@@ -1,11 +1,13 @@
 """Tries each fast kernel family once on a driver before trusting it."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
 
-from vkattn.errors import PipelineError
+from vkattn.errors import InvalidArgumentError, PipelineError
 from vkattn.runtime import disk_cache
 from vkattn.runtime.device import Device
+from vkattn.runtime.rehearsal import Rehearsal
 
 _FILE = "self_test.json"
 
@@ -14,8 +16,19 @@ def passes(device: Device, family: str, check: Callable[[], bool]) -> bool:
     """Whether `check` holds on this device. It runs once per driver version, and a failure warns once.
 
     Raises `PipelineError` if the driver refuses to compile it. That may be for lack of memory, so it is not stored.
+    In a rehearsal, a check that has never run only has its kernels compiled with the rest, and is taken to hold.
     """
-    verdict = device.memo(("self-test", family), lambda: _decide(device, family, check))
+    verdicts: dict[str, bool | str] = device.memo("self-tests", dict)
+    with device.operation():
+        if family not in verdicts:
+            if isinstance(rehearsal := device.capturing, Rehearsal) and _stored(device, family) is None:
+                if family not in rehearsal.self_tests:
+                    rehearsal.self_tests.add(family)
+                    with contextlib.suppress(InvalidArgumentError):  # as it reads its result, which no capture allows
+                        check()
+                return True
+            verdicts[family] = _decide(device, family, check)
+    verdict = verdicts[family]
     if isinstance(verdict, str):
         raise PipelineError(verdict)
     return verdict
@@ -31,12 +44,19 @@ def warn_of_refusal(device: Device, refusal: PipelineError) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _key(device: Device, family: str) -> str:
+    return f"{family} on {device.backend}, subgroups of {device.capabilities.subgroup_size}"
+
+
+def _stored(device: Device, family: str) -> bool | None:
+    passed = disk_cache.read_json(device.capabilities, _FILE).get(_key(device, family))
+    return passed if isinstance(passed, bool) else None
+
+
 def _decide(device: Device, family: str, check: Callable[[], bool]) -> bool | str:
     """The verdict, or the driver's refusal."""
-    capabilities = device.capabilities
-    key = f"{family} on {device.backend}, subgroups of {capabilities.subgroup_size}"
-    passed = disk_cache.read_json(capabilities, _FILE).get(key)
-    if not isinstance(passed, bool):
+    capabilities, key, passed = device.capabilities, _key(device, family), _stored(device, family)
+    if passed is None:
         try:
             with device.unobserved():
                 passed = bool(check())

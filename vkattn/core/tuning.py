@@ -6,6 +6,7 @@ from typing import Any
 
 from vkattn.runtime import disk_cache
 from vkattn.runtime.device import Device
+from vkattn.runtime.rehearsal import Rehearsal
 
 Choice = dict[str, int]
 _FILE = "tuning.json"
@@ -17,6 +18,8 @@ def _choices(device: Device) -> dict[str, Any]:
 
 def plans(device: Device) -> dict[Any, Any]:
     """A place to remember what was planned for this device. It is emptied whenever a choice changes."""
+    if isinstance(graph := device.observers.graph, Rehearsal):
+        return graph.plans
     return device.memo("plans", dict)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -44,22 +45,29 @@ class _Chunk:
     """The graph that reads up to `tokens` more of each prompt, and leaves in `last` the state after the last."""
 
     def __init__(self, decoder: Decoder, cache: vkattn.KVCache, last: vkattn.Tensor, tokens: int) -> None:
-        self._batch, self._tokens = batch, _ = cache.batch, tokens
-        self._inputs = vkattn.empty(batch * (tokens + 2), "int32", decoder.device)  # one upload serves all three
-        ids, counts, rows = self._inputs[: -2 * batch], self._inputs[-2 * batch : -batch], self._inputs[-batch:]
-        keep_unless_read = vkattn.elementwise(lambda count, new, old: np.where(count > 0, new, old))
-        with decoder.device.capture() as self._graph:
-            new = decoder.hidden(ids.reshape(batch, tokens), cache, counts, rows.reshape(batch, 1))
-            keep_unless_read(counts.reshape(batch, 1, 1), new, last, out=last)
-            del new
+        self._decoder, self._cache, self._last = decoder, cache, last
+        self._batch, self._tokens = cache.batch, tokens
+        self._inputs = vkattn.empty(cache.batch * (tokens + 2), "int32", decoder.device)  # one upload serves all three
+        self._keep_unless_read = vkattn.elementwise(lambda count, new, old: np.where(count > 0, new, old))
+        self.graph: Any = None
+
+    def calls(self) -> None:
+        batch, inputs = self._batch, self._inputs
+        ids, counts, rows = inputs[: -2 * batch], inputs[-2 * batch : -batch], inputs[-batch:]
+        new = self._decoder.hidden(ids.reshape(batch, self._tokens), self._cache, counts, rows.reshape(batch, 1))
+        self._keep_unless_read(counts.reshape(batch, 1, 1), new, self._last, out=self._last)
 
     def run(self, pieces: Sequence[Sequence[int]]) -> None:
+        if self.graph is None:
+            with self._decoder.device.capture() as graph:
+                self.calls()
+            self.graph = graph
         ids, counts = np.zeros((self._batch, self._tokens), np.int32), np.array([len(piece) for piece in pieces])
         for row, piece in zip(ids, pieces, strict=True):
             row[: len(piece)] = piece
         rows = np.arange(self._batch) * self._tokens + np.maximum(counts - 1, 0)
         vkattn.to_device(np.concatenate([ids.ravel(), counts, rows], dtype=np.int32), out=self._inputs)
-        self._graph.replay()
+        self.graph.replay()
 
 
 class Batch:
@@ -99,14 +107,23 @@ class Batch:
         self._cache.truncate(lengths)
         self._lengths = list(lengths)
 
+    def precompile(self, longest: int, sampling: Sampling, *, draws_next: bool) -> None:
+        """Compile side by side what these prompts and draws lack. Their captures would do it a pipeline at a time."""
+        chunks = dict.fromkeys(self._chunk(count) for _, count in spans(longest, self._chunk_tokens))
+        missing = [chunk.calls for chunk in chunks if chunk.graph is None]
+        for step in (Batch._first, Batch._next) if draws_next else (Batch._first,):
+            if (step, sampling) not in self._steps:
+                missing.append(functools.partial(step, self, sampling))
+        if missing:
+            with self._decoder.device.precompile():
+                for calls in missing:
+                    calls()
+
     def read(self, prompts: Sequence[Sequence[int]], progress: Progress | None) -> None:
         """Add one token or more to each sequence."""
         longest = max(map(len, prompts))
         for start, count in spans(longest, self._chunk_tokens):
-            tokens = min(_power_of_two_below(2 * max(count, _FEWEST_CHUNK_TOKENS) - 1), self._chunk_tokens)
-            if tokens not in self._chunks:
-                self._chunks[tokens] = _Chunk(self._decoder, self._cache, self._last, tokens)
-            self._chunks[tokens].run([prompt[start : start + count] for prompt in prompts])
+            self._chunk(count).run([prompt[start : start + count] for prompt in prompts])
             if progress is not None:
                 self._decoder.device.synchronize()
                 progress(start + count, longest)
@@ -117,16 +134,25 @@ class Batch:
         if sampling.temperature:
             pairs = np.stack([seeds.astype(np.uint32).view(np.int32), np.zeros(self.size, np.int32)], axis=1)
             vkattn.to_device(pairs, out=self._seeds)
-        self._graph(("first", sampling), lambda: self._draw(self._last, sampling)).replay()
+        self._graph(Batch._first, sampling).replay()
 
     def draw_next(self, sampling: Sampling) -> None:
         """Add `ids` to the sequences, and draw the next into it. This is one replay."""
         if self._cache.capacity in self._lengths:  # such a sequence has ended, but takes part in each step
             self.truncate([length % self._cache.capacity for length in self._lengths])
-        self._graph(("next", sampling), lambda: self._step(sampling)).replay()
+        self._graph(Batch._next, sampling).replay()
         self._lengths = [length + 1 for length in self._lengths]
 
-    def _step(self, sampling: Sampling) -> None:
+    def _chunk(self, count: int) -> _Chunk:
+        tokens = min(_power_of_two_below(2 * max(count, _FEWEST_CHUNK_TOKENS) - 1), self._chunk_tokens)
+        if tokens not in self._chunks:
+            self._chunks[tokens] = _Chunk(self._decoder, self._cache, self._last, tokens)
+        return self._chunks[tokens]
+
+    def _first(self, sampling: Sampling) -> None:
+        self._draw(self._last, sampling)
+
+    def _next(self, sampling: Sampling) -> None:
         if sampling.temperature:
             draws = self._seeds[:, 1]
             draws += 1
@@ -136,12 +162,13 @@ class Batch:
         logits = self._decoder.logits(hidden)[:, 0]
         vkattn.sample(logits, **sampling._asdict(), seed=self._seeds, out=self.ids[:, 0])
 
-    def _graph(self, key: Hashable, calls: Callable[[], None]) -> Any:
+    def _graph(self, step: Callable[[Batch, Sampling], None], sampling: Sampling) -> Any:
+        key = step, sampling
         if key not in self._steps:
             if len(self._steps) >= 2 * _SAMPLINGS_KEPT:
                 self._steps.popitem(last=False)
             with self._decoder.device.capture() as graph:
-                calls()
+                step(self, sampling)
             self._steps[key] = graph
         self._steps.move_to_end(key)
         return self._steps[key]

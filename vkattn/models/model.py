@@ -191,6 +191,7 @@ class Model:
             kept = _common_length(self._cached, prompts[0][:-1]) if reuse else 0  # the last token gives the logits
             batch, call = self._take_batch(len(prompts)), self._calls
             batch.truncate([kept] * len(prompts))
+            batch.precompile(max(map(len, prompts)) - kept, sampling, draws_next=max(budgets) > 1)
             batch.read([ids[kept:] for ids in prompts], progress)
             self._refuse_if_taken(call)  # by `progress`
             self._cached = list(prompts[0]) if len(prompts) == 1 else []

@@ -38,21 +38,16 @@ from vkattn.runtime.dispatcher import (
     TexelFormat,
 )
 from vkattn.runtime.graph import Graph
+from vkattn.runtime.observers import Observers
 from vkattn.runtime.process import list_capabilities, this_process
 from vkattn.runtime.profile import Profile
+from vkattn.runtime.rehearsal import Rehearsal
 from vkattn.runtime.taint import Taint, TaintTracker, spread
 
 BACKENDS = ("vulkan", "kompute")
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-class _Observers(threading.local):
-    graph: Graph | None = None
-    profiles: tuple[Profile, ...] = ()
-    listener: Callable[[Dispatch], None] | None = None
-    overheard_downloads: int = 0
 
 
 def _serialized(method: Callable[Concatenate[Device, P], T]) -> Callable[Concatenate[Device, P], T]:
@@ -100,7 +95,7 @@ class Device:
         self._lock = threading.RLock()
         self._depth = 0
         self._fault: tuple[type[VkattnError], str] | None = None
-        self._observers = _Observers()
+        self.observers = Observers()
         self._captures: list[Graph] = []  # those under way, on any thread
         self._memos: dict[Hashable, Any] = {}
         self._bytes_uploaded = 0
@@ -153,23 +148,14 @@ class Device:
     @contextmanager
     def capture(self) -> Iterator[Graph]:
         """Record this thread's calls on Tensors without running them. Uploads happen at once, and only once."""
-        with self.operation():
-            if self._observers.graph is not None:
-                raise InvalidArgumentError("capture() is inside another capture(); end that one first")
-        graph = Graph(self._replay)
-        try:
-            with self._lock:
-                self._captures.append(graph)
-            with self._observed_by(graph, self._observers.profiles):
-                yield graph
-            with self.operation():
-                graph._finish(self.dispatcher)
-        except BaseException:
-            graph._abandon()
-            raise
-        finally:
-            with self._lock:
-                self._captures = [other for other in self._captures if other is not graph]
+        with self._capturing_into(Graph(self._replay)) as graph:
+            yield graph
+
+    @contextmanager
+    def precompile(self) -> Iterator[None]:
+        """A capture that gives no graph. At its end, the pipelines of its calls are compiled on several cores."""
+        with self._capturing_into(Rehearsal()):
+            yield
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:
@@ -177,7 +163,7 @@ class Device:
         if self._fault:
             raise self._error()
         profile = Profile(self.operation)
-        with self._observed_by(self._observers.graph, (*self._observers.profiles, profile)):
+        with self.observers.replaced(self.observers.graph, (*self.observers.profiles, profile)):
             yield profile
         profile._resolve()
 
@@ -208,28 +194,8 @@ class Device:
     @contextmanager
     def unobserved(self) -> Iterator[None]:
         """Run work now, outside any capture or profile."""
-        with self._observed_by(None, ()), self.operation():
+        with self.observers.replaced(None, ()), self.operation():
             yield
-
-    def overhear(self, action: Callable[[], T], listener: Callable[[Dispatch], None]) -> T:
-        """`action()`, with `listener` shown each of its dispatches, but for the unobserved ones."""
-        outer = self._observers.listener
-
-        def both(dispatch: Dispatch) -> None:
-            listener(dispatch)
-            if outer is not None:
-                outer(dispatch)
-
-        try:
-            self._observers.listener = both
-            return action()
-        finally:
-            self._observers.listener = outer
-
-    @property
-    def overheard_downloads(self) -> int:
-        """How many downloads this thread has made inside `overhear`, but for the unobserved ones."""
-        return self._observers.overheard_downloads
 
     @property
     def is_usable(self) -> bool:
@@ -245,7 +211,7 @@ class Device:
 
     @property
     def capturing(self) -> Graph | None:
-        return self._observers.graph
+        return self.observers.graph
 
     def require(self, features: Iterable[str], what: str) -> None:
         if self.capabilities.features.issuperset(features):
@@ -310,7 +276,7 @@ class Device:
     def download(self, buffer: Buffer, offset: int, count: int, dtype: DType, *, tainted: bool = False) -> HostArray:
         """Wait, and return `count` elements from byte `offset`. A taint raises, unless `tainted` data is welcome."""
         self._check_read(() if tainted else buffer.taints)
-        self._observers.overheard_downloads += self._observers.listener is not None
+        self.observers.overheard_downloads += self.observers.listener is not None
         out = _room_for_download(buffer, offset, count, dtype)
         if count:
             self.dispatcher.read(buffer, offset, out)
@@ -350,14 +316,13 @@ class Device:
     @_serialized
     def dispatch(self, dispatch: Dispatch) -> None:
         """Run or capture it. After a `PipelineError` nothing has changed, and the capture may go on."""
-        observers, taints = self._observers, self.taints
+        observers, taints = self.observers, self.taints
         if self._captures:
             self._keep_for_other_captures(dispatch)
         if taints.discarded:
             dispatch = taints.marked(dispatch)
         if observers.graph is not None:
-            self.dispatcher.compile(dispatch)
-            observers.graph._add(dispatch)
+            observers.graph._take(dispatch, self.dispatcher)
         else:
             if observers.profiles:
                 self._time(dispatch)
@@ -370,22 +335,41 @@ class Device:
         if observers.listener is not None:
             observers.listener(dispatch)
 
+    @contextmanager
+    def _capturing_into(self, graph: Graph) -> Iterator[Graph]:
+        with self.operation():
+            if self.observers.graph is not None:
+                raise InvalidArgumentError("this is inside another capture() or precompile(); end that one first")
+        try:
+            with self._lock:
+                self._captures.append(graph)
+            with self.observers.replaced(graph, self.observers.profiles):
+                yield graph
+            with self.operation():
+                graph._finish(self.dispatcher)
+        except BaseException:
+            graph._abandon()
+            raise
+        finally:
+            with self._lock:
+                self._captures = [other for other in self._captures if other is not graph]
+
     def _keep_for_other_captures(self, dispatch: Dispatch) -> None:
         """Unobserved work, or another thread's, may put into a tensor what the capture that made it then reads."""
         for graph in self._captures:
-            if graph is not self._observers.graph:
+            if graph is not self.observers.graph:
                 for resource in dispatch.resources:
                     if isinstance(resource, BufferRange):
                         graph._temporaries.keep(resource.buffer)
 
     def _time(self, dispatch: Dispatch) -> None:
         seconds = self.dispatcher.time(dispatch)
-        for profile in self._observers.profiles:
+        for profile in self.observers.profiles:
             profile._add(dispatch, seconds)
 
     @_serialized
     def _replay(self, graph: Graph, recording: Recording) -> None:
-        observers = self._observers
+        observers = self.observers
         if observers.graph is not None:
             observers.graph._extend(graph)
             return
@@ -408,19 +392,11 @@ class Device:
         for _, taint in added:  # now, before a later replay can go wrong in its place
             taint.confirm()
 
-    @contextmanager
-    def _observed_by(self, graph: Graph | None, profiles: tuple[Profile, ...]) -> Iterator[None]:
-        observers = self._observers
-        before = observers.graph, observers.profiles, observers.listener
-        try:
-            observers.graph, observers.profiles, observers.listener = graph, profiles, None
-            yield
-        finally:
-            observers.graph, observers.profiles, observers.listener = before
-
     def _check_read(self, taints: tuple[Taint, ...]) -> None:
-        if self._observers.graph is not None:
-            raise InvalidArgumentError("a result is read inside capture(), where nothing runs; read it after a replay")
+        if self.observers.graph is not None:
+            raise InvalidArgumentError(
+                "a result is read inside capture() or precompile(), where nothing runs; read it after the block"
+            )
         for taint in taints:
             taint.raise_if_it_stands()
 

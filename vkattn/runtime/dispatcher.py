@@ -146,6 +146,10 @@ class Dispatcher(ABC):
         """Raise `PipelineError` if the driver refuses the dispatch's kernel. Nothing runs."""
 
     @abstractmethod
+    def precompile(self, kernels: Sequence[Kernel]) -> None:
+        """Have as many of these ready as it can. One that fails is left to the call that needs it."""
+
+    @abstractmethod
     def dispatch(self, dispatch: Dispatch) -> None:
         """Compile a dispatch, and queue it. It may be held back until `flush`."""
 

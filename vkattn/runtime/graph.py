@@ -56,6 +56,11 @@ class Graph:
         for index, dispatch in enumerate(self._dispatches):
             spread(dispatch, by_index.get(index, ()))
 
+    def _take(self, dispatch: Dispatch, dispatcher: Dispatcher) -> None:
+        """It is compiled now, while the call that made it can still answer a refusal with another kernel."""
+        dispatcher.compile(dispatch)
+        self._add(dispatch)
+
     def _add(self, dispatch: Dispatch) -> None:
         self._dispatches.append(self._temporaries.stand_in(dispatch, len(self._dispatches)))
 

@@ -23,11 +23,10 @@ def gives_known_values(device: Device, hardware: Hardware, family: Family) -> bo
     random = np.random.default_rng(0)
     blocks, values = _known_weights(random)
     x = (random.standard_normal((tokens, problem.depth)) * np.geomspace(1, 1e5, tokens)[:, None]).astype(np.float32)
-    with device.unobserved():
-        weight = QuantizedWeight.from_bytes(blocks, values.shape, "Q5_K", device)
-        out = Tensor.empty(device, (tokens, _ROWS), FLOAT32)
-        run_plan(plan, upload(x, device, "x"), weight.pieces, None, out)
-        got = out.numpy()
+    weight = QuantizedWeight.from_bytes(blocks, values.shape, "Q5_K", device)
+    out = Tensor.empty(device, (tokens, _ROWS), FLOAT32)
+    run_plan(plan, upload(x, device, "x"), weight.pieces, None, out)
+    got = out.numpy()
     want = x @ values.T
     return bool((np.abs(got - want).max(axis=1) <= 3e-3 * np.abs(want).max(axis=1)).all())
 

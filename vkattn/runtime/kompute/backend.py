@@ -121,6 +121,9 @@ class KomputeDispatcher(Dispatcher):
             self._prepare(dispatch)
             self._accepted.add(dispatch.kernel)
 
+    def precompile(self, kernels: Sequence[Kernel]) -> None:
+        """kp cannot make a pipeline without its tensors."""
+
     def dispatch(self, dispatch: Dispatch) -> None:
         self.run((dispatch,))
 

@@ -121,6 +121,9 @@ class VulkanDispatcher(Dispatcher):
     def compile(self, dispatch: Dispatch) -> None:
         self._pipelines.get(dispatch.kernel)
 
+    def precompile(self, kernels: Sequence[Kernel]) -> None:
+        self._pipelines.compile_together(kernels)
+
     def dispatch(self, dispatch: Dispatch) -> None:
         views: list[object] = []
         arguments = self._arguments(dispatch, views)

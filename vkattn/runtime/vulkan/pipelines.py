@@ -1,10 +1,14 @@
 """Compute pipelines, in a bounded cache in memory and the driver's cache on disk."""
 
+import contextlib
+import os
 import struct
 from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from vkattn.compiler.module import PACK_CODES, BindingKind, Module
-from vkattn.errors import PipelineError, UnsupportedError
+from vkattn.errors import OutOfMemoryError, PipelineError, UnsupportedError
 from vkattn.runtime import disk_cache, host_memory
 from vkattn.runtime.dispatcher import Kernel
 from vkattn.runtime.vulkan.api import NULL, CData, enumerate_all, error_for, ffi, result_name, text, vk
@@ -22,6 +26,7 @@ DESCRIPTOR = struct.Struct("=3Q")
 CACHE_FILE = "pipelines.bin"
 KEPT_PIPELINES = 512
 _CACHE_BYTES = 64 << 20
+_MOST_COMPILERS = 16  # threads at once, each of which may take hundreds of MB
 _STATISTIC_FIELDS = ("b32", "i64", "u64", "f64")  # by VkPipelineExecutableStatisticFormatKHR
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
@@ -98,20 +103,38 @@ class Pipelines:
         self._kept: OrderedDict[Kernel, Pipeline] = OrderedDict()
         self._driver_cache: Handle | None = None
         self._keeps_statistics = "pipelineExecutableInfo" in context.feature_bits
+        self._compilers: ThreadPoolExecutor | None = None
         self.compiled = 0
 
     def get(self, kernel: Kernel) -> Pipeline:
         pipeline = self._kept.get(kernel)
         if pipeline is None:
-            pipeline = self._kept[kernel] = self._compile(kernel)
-            while len(self._kept) > KEPT_PIPELINES:
-                self._kept.popitem(last=False)
+            pipeline = self._compile(kernel, self._layout(kernel.module), self._open_driver_cache())
+            self._keep(kernel, pipeline)
         else:
             self._kept.move_to_end(kernel)
         return pipeline
 
+    def compile_together(self, kernels: Sequence[Kernel]) -> None:
+        """A driver compiles a pipeline on the calling thread, and locks its own cache."""
+        missing = [kernel for kernel in kernels if kernel not in self._kept]
+        self._stop_compilers()
+        self._compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS), "vkattn-compile")
+        try:
+            jobs = [
+                self._compilers.submit(self._compile, kernel, self._layout(kernel.module), self._open_driver_cache())
+                for kernel in missing
+            ]
+            wait(jobs)
+        finally:
+            self._stop_compilers()
+        for kernel, job in zip(missing, jobs, strict=True):
+            with contextlib.suppress(PipelineError, OutOfMemoryError):
+                self._keep(kernel, job.result())
+
     def save(self) -> None:
         """Write the driver's cache, with what other processes have added, and let go of it."""
+        self._stop_compilers()  # a second Ctrl-C may have left some running
         context, cache = self._context, self._driver_cache
         if cache is None:
             return
@@ -145,6 +168,24 @@ class Pipelines:
             ):
                 found[text(item.name)] = getattr(item.value, _STATISTIC_FIELDS[item.format])
         return found
+
+    def _stop_compilers(self) -> None:
+        if self._compilers is not None:
+            self._compilers.shutdown(cancel_futures=True)
+            self._compilers = None
+
+    def _keep(self, kernel: Kernel, pipeline: Pipeline) -> None:
+        self._kept[kernel] = pipeline
+        while len(self._kept) > KEPT_PIPELINES:
+            self._kept.popitem(last=False)
+        self.compiled += 1
+        if self.compiled % KEPT_PIPELINES == 0:  # the driver's cache is bounded only when it is saved
+            self.save()
+
+    def _open_driver_cache(self) -> CData:
+        if self._driver_cache is None and not self._keeps_statistics:
+            self._driver_cache = self._load()
+        return self._driver_cache.raw if self._driver_cache else NULL
 
     def _load(self) -> Handle:
         context = self._context
@@ -181,13 +222,11 @@ class Pipelines:
         flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT if full else 0
         return vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size), flags
 
-    def _compile(self, kernel: Kernel) -> Pipeline:
+    def _compile(self, kernel: Kernel, layout: Layout, cache: CData) -> Pipeline:
+        """Several threads may run this at once: all that it changes are the context's entries for its own handles."""
         context, code = self._context, kernel.module.code
-        layout = self._layout(kernel.module)
         subgroups, stage_flags = self._subgroup_request(kernel)
         specialization = _specialization(kernel) if kernel.constants else None
-        if self._driver_cache is None and not self._keeps_statistics:
-            self._driver_cache = self._load()
         source, made = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code), ffi.new("VkShaderModule *")
         _check_compiled(context.calls.vkCreateShaderModule(context.device, ffi.addressof(source), NULL, made), kernel)
         shader = context.adopt("ShaderModule", made[0])
@@ -202,7 +241,7 @@ class Pipelines:
             )
             flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR if self._keeps_statistics else 0
             info = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=layout.raw, basePipelineIndex=-1)
-            cache, out = self._driver_cache.raw if self._driver_cache else NULL, ffi.new("VkPipeline *")
+            out = ffi.new("VkPipeline *")
             try:
                 result = context.calls.vkCreateComputePipelines(
                     context.device, cache, 1, ffi.addressof(info), NULL, out
@@ -213,7 +252,4 @@ class Pipelines:
         finally:
             context.destroy(shader)
         assert handle is not None
-        self.compiled += 1
-        if self.compiled % KEPT_PIPELINES == 0:  # the driver's cache is bounded only when it is saved
-            self.save()
         return Pipeline(context, handle, layout, kernel.module)
