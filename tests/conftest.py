@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 from device_features import needs
 from hypothesis import HealthCheck, settings
+from made_up_backend import offer_only
 
 import vkattn
 from vkattn.core.matrix_order import assume_unknown
@@ -153,6 +154,17 @@ def make_device(validation_messages):
     yield make
     for device in opened:
         device.close()
+
+
+@pytest.fixture
+def pretend(monkeypatch, make_device):
+    """Opens a made-up device from its capabilities. Nothing runs on it, and every read gives zeros."""
+
+    def open_device(capabilities):
+        offer_only(capabilities, monkeypatch)
+        return make_device(0)
+
+    return open_device
 
 
 @pytest.fixture(params=FUSED_ROUTES)

@@ -172,10 +172,11 @@ class Tensor(NDArrayOperatorsMixin):
     # What follows is for the launchers, and is not public.
 
     @staticmethod
-    def empty(device: Device, shape: Sequence[int], dtype: DType) -> Tensor:
-        """A dense tensor with any contents."""
+    def empty(device: Device, shape: Sequence[int], dtype: DType, *, lasting: bool = False) -> Tensor:
+        """A dense tensor with any contents. Weights and caches are `lasting`, and their memory is hardly rounded up."""
         shape = tuple(shape)
-        return Tensor(device, device.allocate(math.prod(shape) * dtype.itemsize), dtype, shape, dense_strides(shape), 0)
+        buffer = device.allocate(math.prod(shape) * dtype.itemsize, lasting)
+        return Tensor(device, buffer, dtype, shape, dense_strides(shape), 0)
 
     @property
     def span_bytes(self) -> int:

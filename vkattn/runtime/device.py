@@ -237,23 +237,23 @@ class Device:
         return value
 
     @_serialized
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         limits = self.capabilities.limits
         if nbytes > limits.allocation_bytes or nbytes > limits.memory_bytes:
             raise OutOfMemoryError(
                 f"an array of {nbytes:,} bytes is needed, and {self.name} holds at most "
                 f"{min(limits.allocation_bytes, limits.memory_bytes):,} in one; use smaller inputs"
             )
-        buffer = self.dispatcher.allocate(nbytes)
+        buffer = self.dispatcher.allocate(nbytes, lasting)
         buffer.requested = nbytes
-        if self._captures and (graph := self._observers.graph) is not None:
+        if self._captures and (graph := self.observers.graph) is not None:
             graph._temporaries.adopt(buffer)
             self.discard(buffer)
         return buffer
 
     def discard(self, storage: Storage) -> None:
         """Tell that the current `operation` overwrites all of `storage`, which so loses its taints."""
-        observers = self._observers
+        observers = self.observers
         if self._depth and (storage.taints or observers.graph is not None or observers.listener is not None):
             self.taints.discarded.append(storage)  # a dispatch that is recorded may meet a taint when it is run again
 

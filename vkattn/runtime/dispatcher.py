@@ -114,8 +114,8 @@ class Dispatcher(ABC):
     capabilities: Capabilities
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Buffer:
-        """A buffer of at least `nbytes`, with any contents."""
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        """A buffer of at least `nbytes`, with any contents. One that is `lasting` is sized to fit, not to be reused."""
 
     @abstractmethod
     def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:

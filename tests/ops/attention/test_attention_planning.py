@@ -9,19 +9,16 @@ from attention_cases import BF16, FP16, FP32
 from cache_cases import DTYPES
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from made_up_devices import DEVICES, layouts_of
+from made_up_devices import DEVICES
 
 import vkattn
-from vkattn.core import matrix_order, self_test
 from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_shape, matrix_subgroup_size
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import BOOL, INT32
 from vkattn.ops.attention.plan import coopmat, portable
 from vkattn.ops.attention.plan.routes import has_matrices_for
 from vkattn.ops.attention.plan.tiling import Heads, row_class
-from vkattn.runtime import device as runtime
 from vkattn.runtime.capabilities import MatrixShape
-from vkattn.runtime.dispatcher import Buffer
 
 pytestmark = pytest.mark.once
 each_device = pytest.mark.parametrize("capabilities", DEVICES, ids=lambda capabilities: capabilities.name)
@@ -33,56 +30,6 @@ floats = st.sampled_from([FP32, FP16, BF16])
 def up_to(bits):
     """As many small numbers as large ones."""
     return st.integers(0, bits).flatmap(lambda bit: st.integers(2**bit // 2 + 1, 2**bit))
-
-
-class Inspector:
-    """A back end with no memory and no shaders."""
-
-    def __init__(self, capabilities):
-        self.capabilities = capabilities
-        self.kernels = set()
-
-    def allocate(self, nbytes):
-        buffer = Buffer()
-        buffer.nbytes = max(16, -(-nbytes // 16) * 16)
-        return buffer
-
-    def dispatch(self, dispatch):
-        limits, kernel = self.capabilities.limits, dispatch.kernel
-        if kernel not in self.kernels:
-            self.kernels.add(kernel)
-            size = kernel.module.workgroup_size(kernel.constants)
-            assert math.prod(size) <= limits.workgroup_invocations
-            assert all(have <= most for have, most in zip(size, limits.workgroup_size, strict=True))
-            assert kernel.module.shared_bytes(kernel.constants) <= limits.shared_bytes
-            assert set(kernel.module.features) <= self.capabilities.features
-            smallest, largest = self.capabilities.subgroup_size_range
-            assert kernel.subgroup_size is None or smallest <= kernel.subgroup_size <= largest
-        assert all(1 <= have <= most for have, most in zip(dispatch.groups, limits.workgroup_count, strict=True))
-        assert len(dispatch.push) <= 128 and len(dispatch.resources) <= limits.storage_buffers
-        assert dispatch.work <= limits.submission_work
-        for buffer, offset, nbytes, _ in filter(None, dispatch.resources):
-            assert nbytes <= limits.buffer_range and offset + nbytes <= buffer.nbytes
-            assert offset % limits.buffer_alignment == 0
-
-    def _nothing(self, *arguments):
-        pass
-
-    write = flush = close = _nothing
-
-
-@pytest.fixture
-def pretend(monkeypatch, make_device):
-    """Opens a made-up device."""
-
-    def open_device(capabilities):
-        monkeypatch.setattr(runtime, "list_capabilities", lambda: [capabilities])
-        monkeypatch.setattr(runtime, "_open", lambda *_: Inspector(capabilities))
-        monkeypatch.setattr(self_test, "passes", lambda *_: True)
-        monkeypatch.setattr(matrix_order, "probe", lambda *_: layouts_of(capabilities))
-        return make_device(0)
-
-    return open_device
 
 
 def assume_storable(device, *shapes):

@@ -103,7 +103,7 @@ def reorder(stores: list[Store], order: HostArray, used: HostArray) -> None:
 def _allocate(device: Device, items: int, kv_heads: int, slots: int, row: int, dtype: DType) -> Tensor:
     if slots > MOST_TOKENS:
         raise UnsupportedError(f"a capacity of {slots:,} tokens is needed; the most is {MOST_TOKENS:,}")
-    return Tensor.empty(device, (items, kv_heads, slots, row), dtype)
+    return Tensor.empty(device, (items, kv_heads, slots, row), dtype, lasting=True)
 
 
 def _words(rows: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ _WORK_PER_WEIGHT = 8
 
 
 def empty_rows(device: Device, format: BlockFormat, rows: int, depth: int, band_rows: int) -> PackedRows:
-    records = Tensor.empty(device, (ceil_div(rows, QUAD), format.record_bytes(depth) // 4), UINT32)
+    records = Tensor.empty(device, (ceil_div(rows, QUAD), format.record_bytes(depth) // 4), UINT32, lasting=True)
     return PackedRows(records, format, rows, depth, band_rows, 1.0)
 
 

@@ -92,8 +92,8 @@ class KomputeDispatcher(Dispatcher):
         self._recordings: weakref.WeakSet[KomputeRecording] = weakref.WeakSet()
         self._accepted: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
-    def allocate(self, nbytes: int) -> Buffer:
-        return self._memory.allocate(nbytes)
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        return self._memory.allocate(nbytes, lasting)
 
     def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
         self.flush()

@@ -71,7 +71,7 @@ class Memory:
         self._allocations = 0
         self.bytes_allocated = self.bytes_pooled = self.peak_bytes = 0
 
-    def allocate(self, nbytes: int) -> KomputeBuffer:
+    def allocate(self, nbytes: int, lasting: bool = False) -> KomputeBuffer:
         nbytes = round_up(max(nbytes, 1), 16)
         window = self._capabilities.limits.window_bytes
         whole, rest = divmod(nbytes, window)
@@ -80,7 +80,7 @@ class Memory:
             self._require(nbytes - self.bytes_pooled, whole - len(self._idle))
         blocks: list[Block] = []
         try:
-            for size in [window] * whole + ([min(size_class(rest), window)] if rest else []):
+            for size in [window] * whole + ([min(size_class(rest, lasting), window)] if rest else []):
                 blocks.append(self.take(size, size, 1, self._session.storage_tensor))
         except BaseException:
             self._pool(blocks)

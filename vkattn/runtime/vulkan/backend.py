@@ -83,8 +83,8 @@ class VulkanDispatcher(Dispatcher):
         self._after_barrier = 1  # the number of the first dispatch after the last barrier
         self._barriers = 0
 
-    def allocate(self, nbytes: int) -> Buffer:
-        return self._memory.allocate(nbytes)
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        return self._memory.allocate(nbytes, lasting)
 
     def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
         self._staging.write(cast(VulkanBuffer, buffer), offset, data, dtype)

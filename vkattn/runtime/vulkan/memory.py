@@ -32,12 +32,12 @@ _SMALLEST_SLAB, _LARGEST_SLAB = 64 << 10, 32 << 20
 _POOLED_BUFFERS = 1024
 
 
-def size_class(nbytes: int) -> int:
-    """Powers of two up to 64 KiB, then 16 steps to each doubling, of at most 16 MiB."""
+def size_class(nbytes: int, lasting: bool) -> int:
+    """Powers of two up to 64 KiB, then 16 steps to each doubling, of at most 16 MiB, or 64 KiB for what is lasting."""
     bits = (nbytes - 1).bit_length()
     if bits <= 16:
         return 1 << bits if bits > 8 else 256
-    return round_up(nbytes, 1 << min(bits - 5, 24))
+    return round_up(nbytes, 1 << min(bits - 5, 16 if lasting else 24))
 
 
 class _Slab:
@@ -95,9 +95,9 @@ class Memory:
         self._returned: deque[weakref.ref[VulkanBuffer]] = deque()
         self.bytes_in_use = self.bytes_pooled = self.bytes_allocated = self.peak_bytes = 0
 
-    def allocate(self, nbytes: int) -> VulkanBuffer:
+    def allocate(self, nbytes: int, lasting: bool = False) -> VulkanBuffer:
         nbytes = (nbytes + 15) & -16 or 16
-        size = min(size_class(nbytes), self._limits.allocation_bytes)
+        size = min(size_class(nbytes, lasting), self._limits.allocation_bytes)
         if self._returned:
             self._take_back()
         idle = self._idle.get(size)
