@@ -28,7 +28,7 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
 )
 _MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-_SMALLEST_SLAB, _LARGEST_SLAB = 64 << 10, 32 << 20
+_SMALLEST_ALLOCATION, _LARGEST_ALLOCATION = 64 << 10, 32 << 20
 _POOLED_BUFFERS = 1024
 
 
@@ -40,14 +40,14 @@ def size_class(nbytes: int, lasting: bool) -> int:
     return round_up(nbytes, 1 << min(bits - 5, 16 if lasting else 24))
 
 
-class _Slab:
-    """One allocation, cut into equal slots. Drivers may allow only 4,096 allocations."""
+class _Allocation:
+    """A VkDeviceMemory, cut into equal blocks. Drivers may allow only 4,096 allocations."""
 
-    def __init__(self, memory: Handle, slot_bytes: int, slots: int) -> None:
+    def __init__(self, memory: Handle, block_bytes: int, blocks: int) -> None:
         self.memory = memory
-        self.slots = slots
-        self.nbytes = slot_bytes * slots
-        self.free_offsets = list(range(0, self.nbytes, slot_bytes))
+        self.blocks = blocks
+        self.nbytes = block_bytes * blocks
+        self.free_offsets = list(range(0, self.nbytes, block_bytes))
 
 
 class LastAccess:
@@ -60,14 +60,14 @@ class LastAccess:
 
 
 class _Block:
-    """A VkBuffer in a slot of a slab."""
+    """A VkBuffer at an offset of an allocation."""
 
-    __slots__ = ("handle", "last", "nbytes", "offset", "slab")
+    __slots__ = ("handle", "last", "nbytes", "offset", "allocation")
 
-    def __init__(self, handle: Handle, nbytes: int, slab: _Slab, offset: int) -> None:
+    def __init__(self, handle: Handle, nbytes: int, allocation: _Allocation, offset: int) -> None:
         self.handle = handle
         self.nbytes = nbytes
-        self.slab = slab
+        self.allocation = allocation
         self.offset = offset
         self.last = LastAccess()
 
@@ -88,7 +88,7 @@ class Memory:
         self._limits = capabilities.limits
         self._uses_host_memory = capabilities.type != "discrete"
         self._pool_bytes = min(self._limits.memory_bytes // 8, (256 << 20) if self._uses_host_memory else (4 << 30))
-        self._slabs: defaultdict[int, list[_Slab]] = defaultdict(list)
+        self._allocations: defaultdict[int, list[_Allocation]] = defaultdict(list)
         self._idle: defaultdict[int, deque[_Block]] = defaultdict(deque)
         self._idle_order: dict[_Block, None] = {}
         self._lent: dict[int, tuple[weakref.ref[VulkanBuffer], _Block]] = {}
@@ -209,30 +209,32 @@ class Memory:
         context = self._context
         handle, needs = self._create_buffer(size, _USAGE)
         try:
-            slab = next((slab for slab in self._slabs[size] if slab.free_offsets), None) or self._new_slab(size, needs)
-            offset = slab.free_offsets[-1]
+            with_room = (allocation for allocation in self._allocations[size] if allocation.free_offsets)
+            allocation = next(with_room, None) or self._new_allocation(size, needs)
+            offset = allocation.free_offsets[-1]
             check(
-                context.calls.vkBindBufferMemory(context.device, handle.raw, slab.memory.raw, offset), "binding memory"
+                context.calls.vkBindBufferMemory(context.device, handle.raw, allocation.memory.raw, offset),
+                "binding memory",
             )
         except BaseException:
             context.destroy(handle)
             raise
-        return _Block(handle, size, slab, slab.free_offsets.pop())
+        return _Block(handle, size, allocation, allocation.free_offsets.pop())
 
-    def _new_slab(self, size: int, needs: CData) -> _Slab:
+    def _new_allocation(self, size: int, needs: CData) -> _Allocation:
         """Each is as large as the earlier ones of its class together, so few are needed and little is wasted."""
-        slot_bytes = round_up(needs.size, needs.alignment)
-        wanted = max(sum(slab.nbytes for slab in self._slabs[size]), _SMALLEST_SLAB)
+        block_bytes = round_up(needs.size, needs.alignment)
+        wanted = max(sum(allocation.nbytes for allocation in self._allocations[size]), _SMALLEST_ALLOCATION)
         room = (self._limits.memory_bytes - self.bytes_allocated) // 16
-        slots = max(1, min(wanted, _LARGEST_SLAB, room) // slot_bytes)
-        slab = _Slab(self.allocate_memory(slot_bytes * slots, needs.memoryTypeBits), slot_bytes, slots)
-        self._slabs[size].append(slab)
-        return slab
+        blocks = max(1, min(wanted, _LARGEST_ALLOCATION, room) // block_bytes)
+        allocation = _Allocation(self.allocate_memory(block_bytes * blocks, needs.memoryTypeBits), block_bytes, blocks)
+        self._allocations[size].append(allocation)
+        return allocation
 
     def _destroy(self, block: _Block) -> None:
         self._context.destroy(block.handle)
-        slab = block.slab
-        slab.free_offsets.append(block.offset)
-        if len(slab.free_offsets) == slab.slots:
-            self._slabs[block.nbytes].remove(slab)
-            self.free_memory(slab.memory, slab.nbytes)
+        allocation = block.allocation
+        allocation.free_offsets.append(block.offset)
+        if len(allocation.free_offsets) == allocation.blocks:
+            self._allocations[block.nbytes].remove(allocation)
+            self.free_memory(allocation.memory, allocation.nbytes)
