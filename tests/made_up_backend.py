@@ -13,7 +13,7 @@ from vkattn.runtime.vulkan.memory import size_class
 
 
 class Inspector:
-    """It holds each dispatch to the device's limits, and counts memory as the Vulkan back end does."""
+    """It holds each dispatch to the limits, and counts the bytes in use as the Vulkan back end does. It has no pool."""
 
     def __init__(self, capabilities):
         self.capabilities = capabilities

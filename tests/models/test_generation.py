@@ -234,3 +234,20 @@ def test_a_first_call_compiles_its_pipelines_together(vulkan_only, make_device, 
     assert len(list(model.tokens(random_ids(20), 3, **DRAWN))) == 3
     assert len(together) > 10
     assert {name.split(".")[0] for name in alone} <= {"matrix_order", "linear_repack", "copy"}
+    assert not model.device.taints.standing  # one that the rehearsal left would have every replay follow it
+
+
+@pytest.mark.once
+def test_a_thread_loads_and_generates_after_the_main_one_has_ended(run_python, tmp_path):
+    write_model(tmp_path / "model.gguf")
+    expected = list(vkattn.models.load(tmp_path / "model.gguf").tokens([5, 6], 2))
+    source = f"""
+        import threading, vkattn.models
+
+        def serve():
+            threading.main_thread().join()
+            print(list(vkattn.models.load({str(tmp_path / "model.gguf")!r}).tokens([5, 6], 2)))
+
+        threading.Thread(target=serve).start()
+    """
+    assert run_python(source).strip() == str(expected)

@@ -1,4 +1,4 @@
-"""A model of a real size on a made-up GPU, with a sparse file: all its memory is counted, and none is taken."""
+"""A model of a real size on a made-up GPU, with a sparse file: the memory in use is counted, and none is taken."""
 
 import dataclasses
 import math
@@ -67,7 +67,7 @@ def gpu(pretend, monkeypatch):
 
 
 @pytest.mark.parametrize(("sequences", "context"), [(1, 16513), (16, 5000)])
-def test_the_peak_is_within_512_mb_of_the_file_and_the_cache(gpu, path, sequences, context):
+def test_the_peak_in_use_is_within_512_mb_of_the_file_and_the_cache(gpu, path, sequences, context):
     """After prompts of every length that has a graph of its own, as a long chat has."""
     model = vkattn.models.load(path, context, device=gpu)
     for bits in range(context.bit_length()):

@@ -124,6 +124,35 @@ def test_ctrl_c_drops_what_has_not_begun(cold, before_compiling, monkeypatch):
     assert (x + 1).numpy().tolist() == [2] * 8
 
 
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="no signals to threads")
+def test_close_waits_for_a_compile_that_two_ctrl_cs_left_running(cold, before_compiling):
+    x, interrupted = vkattn.to_device(np.ones(8, FP32), cold), threading.Event()
+
+    def interrupt_twice():
+        for _ in range(2):
+            time.sleep(0.5)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(2)
+        interrupted.set()
+
+    before_compiling(interrupt_twice)
+    with pytest.raises(KeyboardInterrupt), cold.precompile():
+        np.tanh(x)
+    cold.close()
+    assert interrupted.is_set()
+
+
+@pytest.mark.kompute
+def test_a_tensor_made_inside_has_no_values_until_it_is_overwritten(device):
+    with device.precompile():
+        zeros, uploaded = vkattn.zeros(8, device=device), vkattn.to_device(np.ones(8, FP32), device)
+        uploaded + 1
+    for unknown in (zeros, zeros + 1):
+        with pytest.raises(vkattn.InvalidArgumentError, match="made inside precompile"):
+            unknown.numpy()
+    assert np.add(uploaded, 1, out=zeros).numpy().tolist() == [2] * 8
+
+
 @pytest.mark.parametrize("outer", ["capture", "precompile"])
 @pytest.mark.parametrize("inner", ["capture", "precompile"])
 def test_it_does_not_nest(device, outer, inner):

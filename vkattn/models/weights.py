@@ -116,8 +116,11 @@ class Uploader:
             for start in range(0, matrix.data.size, _COPY_BYTES)
         ]
         *targets, _ = np.split(self._scratch, np.cumsum([source.size for source in sources]))
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-            list(threads.map(np.copyto, targets, sources))
+        try:
+            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+                list(threads.map(np.copyto, targets, sources))
+        except RuntimeError:  # no thread starts once the main one has ended
+            np.concatenate(sources, out=self._scratch[:nbytes])
         return self._scratch[:nbytes]
 
     def _count(self, nbytes: int) -> None:

@@ -154,7 +154,7 @@ class Device:
     @contextmanager
     def precompile(self) -> Iterator[None]:
         """A capture that gives no graph. At its end, the pipelines of its calls are compiled on several cores."""
-        with self._capturing_into(Rehearsal()):
+        with self._capturing_into(Rehearsal(self.taints)):
             yield
 
     @contextmanager

@@ -61,6 +61,11 @@ class Temporaries:
                 resources[position] = resource._replace(buffer=temporary)
         return dispatch._replace(resources=tuple(resources))
 
+    def living_results(self) -> list[Buffer]:
+        """The buffers that still live, and hold nothing but what the dispatches are to write."""
+        originals = (temporary.original() for temporary in self._used if temporary.memory is None)
+        return [buffer for buffer in originals if buffer is not None]
+
     def dead(self) -> dict[Temporary, None]:
         """Give each stand-in its own buffer if that still lives, and return the others in order."""
         for temporary in self._used:

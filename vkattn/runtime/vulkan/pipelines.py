@@ -1,17 +1,17 @@
 """Compute pipelines, in a bounded cache in memory and the driver's cache on disk."""
 
 import contextlib
-import os
+import functools
 import struct
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 
 from vkattn.compiler.module import PACK_CODES, BindingKind, Module
 from vkattn.errors import OutOfMemoryError, PipelineError, UnsupportedError
 from vkattn.runtime import disk_cache, host_memory
 from vkattn.runtime.dispatcher import Kernel
 from vkattn.runtime.vulkan.api import NULL, CData, enumerate_all, error_for, ffi, result_name, text, vk
+from vkattn.runtime.vulkan.compiler_threads import CompilerThreads
 from vkattn.runtime.vulkan.context import Context, Handle
 
 DESCRIPTOR_TYPES: dict[BindingKind, int] = {
@@ -26,7 +26,6 @@ DESCRIPTOR = struct.Struct("=3Q")
 CACHE_FILE = "pipelines.bin"
 KEPT_PIPELINES = 512
 _CACHE_BYTES = 64 << 20
-_MOST_COMPILERS = 16  # threads at once, each of which may take hundreds of MB
 _STATISTIC_FIELDS = ("b32", "i64", "u64", "f64")  # by VkPipelineExecutableStatisticFormatKHR
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
@@ -103,7 +102,7 @@ class Pipelines:
         self._kept: OrderedDict[Kernel, Pipeline] = OrderedDict()
         self._driver_cache: Handle | None = None
         self._keeps_statistics = "pipelineExecutableInfo" in context.feature_bits
-        self._compilers: ThreadPoolExecutor | None = None
+        self._compilers = CompilerThreads()  # the last that ran
         self.compiled = 0
 
     def get(self, kernel: Kernel) -> Pipeline:
@@ -118,23 +117,19 @@ class Pipelines:
     def compile_together(self, kernels: Sequence[Kernel]) -> None:
         """A driver compiles a pipeline on the calling thread, and locks its own cache."""
         missing = [kernel for kernel in kernels if kernel not in self._kept]
-        self._stop_compilers()
-        self._compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS), "vkattn-compile")
-        try:
-            jobs = [
-                self._compilers.submit(self._compile, kernel, self._layout(kernel.module), self._open_driver_cache())
-                for kernel in missing
-            ]
-            wait(jobs)
-        finally:
-            self._stop_compilers()
-        for kernel, job in zip(missing, jobs, strict=True):
-            with contextlib.suppress(PipelineError, OutOfMemoryError):
+        jobs = [
+            functools.partial(self._compile, kernel, self._layout(kernel.module), self._open_driver_cache())
+            for kernel in missing
+        ]
+        self._compilers.stop()
+        self._compilers = CompilerThreads()
+        for kernel, job in zip(missing, self._compilers.run(jobs), strict=False):
+            with contextlib.suppress(UnsupportedError, OutOfMemoryError):
                 self._keep(kernel, job.result())
 
     def save(self) -> None:
         """Write the driver's cache, with what other processes have added, and let go of it."""
-        self._stop_compilers()  # a second Ctrl-C may have left some running
+        self._compilers.stop()  # a second Ctrl-C may have left some running
         context, cache = self._context, self._driver_cache
         if cache is None:
             return
@@ -168,11 +163,6 @@ class Pipelines:
             ):
                 found[text(item.name)] = getattr(item.value, _STATISTIC_FIELDS[item.format])
         return found
-
-    def _stop_compilers(self) -> None:
-        if self._compilers is not None:
-            self._compilers.shutdown(cancel_futures=True)
-            self._compilers = None
 
     def _keep(self, kernel: Kernel, pipeline: Pipeline) -> None:
         self._kept[kernel] = pipeline
