@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-from pathlib import Path
 
 import pytest
 
@@ -24,22 +23,22 @@ def transformers_or_skip():
 
 
 @functools.cache
-def folder_of(name):
-    """The model's files, or the error that kept them away."""
-    from huggingface_hub import snapshot_download
+def _download_error(name):
+    from huggingface_hub import hf_hub_download
 
     try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
+        hf_hub_download(name, "model.safetensors")
     except Exception as error:
         return error
-    return folder if Path(folder, "model.safetensors").exists() else FileNotFoundError("model.safetensors")
+    return None
 
 
-def files(name):
-    if isinstance(found := folder_of(name), Exception):
+def available(name):
+    """`name`, once that model's weights are downloaded. Without them, the test is skipped, or in CI fails."""
+    if error := _download_error(name):
         give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
-        give_up(f"{name} cannot be downloaded: {type(found).__name__}")
-    return found
+        give_up(f"{name} cannot be downloaded: {type(error).__name__}")
+    return name
 
 
 def using(model, implementation):

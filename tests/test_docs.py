@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command_line import toolchain_or_skip
-from language_models import files
+from language_models import available
 from tiny_models import tokenizer_or_skip, write_speaker
 
 import vkattn
@@ -77,7 +77,7 @@ def test_the_example_runs(page, source, tmp_path, monkeypatch):
         if re.search(rf"^(import|from) {package}\b", source, re.M):
             pytest.importorskip(package)
     for model in re.findall(r'^name = "([\w.-]+/[\w.-]+)"', source, re.M):
-        source = source.replace(f'"{model}"', repr(files(model)))
+        available(model)
     if "from_glsl" in source:
         toolchain_or_skip()
     if "vkattn.models" in source:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from language_models import MARKS, assert_logits_match, files, generate, shaders_ran, transformers_or_skip, using
+from language_models import MARKS, assert_logits_match, available, generate, shaders_ran, transformers_or_skip, using
 
 from vkattn import reference
 
@@ -24,12 +24,14 @@ def _libraries():
 
 
 def load(kind, name, implementation="vkattn", dtype="float32"):
-    model = getattr(transformers, kind).from_pretrained(files(name), dtype=dtype, attn_implementation=implementation)
+    model = getattr(transformers, kind).from_pretrained(
+        available(name), dtype=dtype, attn_implementation=implementation
+    )
     return model.eval()
 
 
 def tokenize(name, texts, **options):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(files(name), **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(available(name), **options)
     return dict(tokenizer(texts, padding=True, return_tensors="pt"))
 
 
@@ -84,7 +86,7 @@ def test_whisper_has_the_same_logits():
     name = "openai/whisper-tiny"
     seconds = torch.arange(32000) / 16000
     chirp = torch.sin(2 * torch.pi * 300 * seconds * (1 + seconds)).numpy()
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(files(name))
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(available(name))
     inputs = dict(extractor(chirp, sampling_rate=16000, return_tensors="pt"))
     inputs["decoder_input_ids"] = torch.tensor([[50258, 50259, 50359, 50363, 440]])
     model = load("AutoModelForSpeechSeq2Seq", name)
@@ -94,7 +96,7 @@ def test_whisper_has_the_same_logits():
 
 
 def test_the_example_generates_text(monkeypatch, capsys):
-    arguments = ["What is the capital of France?", "--model", files(SMOLLM2), "--tokens", "7"]
+    arguments = ["What is the capital of France?", "--model", available(SMOLLM2), "--tokens", "7"]
     monkeypatch.setattr(sys, "argv", ["generate.py", *arguments])
     with shaders_ran(at_least=7 * 30):
         runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"), run_name="__main__")

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny_models
-from language_models import files
+from language_models import available
 from quantized import error
 from tiny_models import HEAD_DIM, LLAMA3_SCALING, WINDOW, random_ids, random_tensors, transformers_logits, write_model
 
@@ -83,8 +83,8 @@ def test_a_real_model(tmp_path):
     """The first twelve layers of SmolLM2, in which its residual stream grows to tens of thousands."""
     import transformers
 
-    folder, layers = files("HuggingFaceTB/SmolLM2-135M-Instruct"), 12
-    source = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", num_hidden_layers=layers)
+    published, layers = available("HuggingFaceTB/SmolLM2-135M-Instruct"), 12
+    source = transformers.AutoModelForCausalLM.from_pretrained(published, dtype="float32", num_hidden_layers=layers)
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), {}
     for name, parameter in source.named_parameters():
         array = parameter.detach().numpy()[:8192]  # of the vocabulary
@@ -94,7 +94,7 @@ def test_a_real_model(tmp_path):
     metadata = {"{}.embedding_length": 576, "{}.feed_forward_length": 1536, "{}.rope.freq_base": 1e5}
     metadata |= {"{}.attention.head_count": 9, "{}.attention.head_count_kv": 3, "{}.attention.key_length": None}
     held = write_model(tmp_path / "model.gguf", "llama", tensors, metadata, {"": "Q8_0"})
-    ids = transformers.AutoTokenizer.from_pretrained(folder).encode("The capital of France is")
+    ids = transformers.AutoTokenizer.from_pretrained(published).encode("The capital of France is")
     config = dict(hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3, head_dim=64)
     wanted = transformers_logits("llama", held, ids, **config, vocab_size=8192, rope_parameters={"rope_theta": 1e5})
     assert error(vkattn.models.load(tmp_path / "model.gguf").logits(ids), wanted) < 5e-3

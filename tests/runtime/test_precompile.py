@@ -33,6 +33,15 @@ def before_compiling(vulkan_only, cold, monkeypatch):
     return lambda hook: monkeypatch.setattr(calls, "vkCreateComputePipelines", lambda *given: hook() or create(*given))
 
 
+@pytest.fixture
+def press_ctrl_c():
+    if not hasattr(signal, "pthread_kill"):
+        pytest.skip("no signals to threads")
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)
+
+
 def on(device, arrays):
     return [vkattn.to_device(array, device) for array in arrays]
 
@@ -105,8 +114,7 @@ def test_a_refused_pipeline_is_left_to_its_call(cold, before_compiling):
     np.testing.assert_allclose([each.numpy()[0] for each in three_kernels(x)], [np.tanh(1), 2, 1], rtol=1e-5)
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="no signals to threads")
-def test_ctrl_c_drops_what_has_not_begun(cold, before_compiling, monkeypatch):
+def test_ctrl_c_drops_what_has_not_begun(cold, before_compiling, press_ctrl_c, monkeypatch):
     x, begun = vkattn.to_device(np.ones(8, FP32), cold), []
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
 
@@ -114,7 +122,7 @@ def test_ctrl_c_drops_what_has_not_begun(cold, before_compiling, monkeypatch):
         begun.append(threading.current_thread())
         if len(begun) == 1:
             time.sleep(0.5)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            press_ctrl_c()
             time.sleep(1)
 
     before_compiling(interrupt)
@@ -124,14 +132,13 @@ def test_ctrl_c_drops_what_has_not_begun(cold, before_compiling, monkeypatch):
     assert (x + 1).numpy().tolist() == [2] * 8
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="no signals to threads")
-def test_close_waits_for_a_compile_that_two_ctrl_cs_left_running(cold, before_compiling):
+def test_close_waits_for_a_compile_that_two_ctrl_cs_left_running(cold, before_compiling, press_ctrl_c):
     x, interrupted = vkattn.to_device(np.ones(8, FP32), cold), threading.Event()
 
     def interrupt_twice():
         for _ in range(2):
             time.sleep(0.5)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            press_ctrl_c()
         time.sleep(2)
         interrupted.set()
 
