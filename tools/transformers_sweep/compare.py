@@ -188,7 +188,9 @@ def _failure(error: Exception) -> str:
     """A refusal is vkattn's, or a `raise` of Transformers' that names the implementation or the cache."""
     where = traceback.extract_tb(error.__traceback__)[-1]
     deliberate = isinstance(error, ValueError | NotImplementedError) and (where.line or "").startswith("raise")
-    names_cause = re.search(rf"{IMPLEMENTATION}|attn_implementation|DeviceCache|\['cache'\]", str(error))
+    names_cause = re.search(
+        rf"{IMPLEMENTATION}|attn_implementation|DeviceCache|\['(cache|past_key_values)'\]", str(error)
+    )
     refused = isinstance(error, vkattn.VkattnError) or (deliberate and names_cause)
     return f"{'refused' if refused else 'crashed'}: {_brief(error)}"
 
