@@ -21,11 +21,7 @@ def passes(device: Device, family: str, check: Callable[[], bool]) -> bool:
     verdicts: dict[str, bool | str] = device.memo("self-tests", dict)
     with device.operation():
         if family not in verdicts:
-            if isinstance(rehearsal := device.capturing, Rehearsal) and _stored(device, family) is None:
-                if family not in rehearsal.self_tests:
-                    rehearsal.self_tests.add(family)
-                    with contextlib.suppress(InvalidArgumentError):  # as it reads its result, which no capture allows
-                        check()
+            if _rehearsed(device, family, check):
                 return True
             verdicts[family] = _decide(device, family, check)
     verdict = verdicts[family]
@@ -42,6 +38,18 @@ def warn_of_refusal(device: Device, refusal: PipelineError) -> None:
     )
     if device.memo("first refusal", lambda: message) is message:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _rehearsed(device: Device, family: str, check: Callable[[], bool]) -> bool:
+    """Whether a rehearsal takes `check` on trust. It then has its kernels."""
+    rehearsal = device.capturing
+    if not isinstance(rehearsal, Rehearsal):
+        return False
+    if family not in rehearsal.self_tests and _stored(device, family) is None:
+        rehearsal.self_tests.add(family)
+        with contextlib.suppress(InvalidArgumentError):  # as it reads its result, which no capture allows
+            check()
+    return family in rehearsal.self_tests
 
 
 def _key(device: Device, family: str) -> str:

@@ -18,7 +18,7 @@ def _choices(device: Device) -> dict[str, Any]:
 
 def plans(device: Device) -> dict[Any, Any]:
     """A place to remember what was planned for this device. It is emptied whenever a choice changes."""
-    if isinstance(graph := device.observers.graph, Rehearsal):
+    if isinstance(graph := device.capturing, Rehearsal):
         return graph.plans
     return device.memo("plans", dict)
 

@@ -45,14 +45,13 @@ class _Chunk:
     """The graph that reads up to `tokens` more of each prompt, and leaves in `last` the state after the last."""
 
     def __init__(self, decoder: Decoder, cache: vkattn.KVCache, last: vkattn.Tensor, tokens: int) -> None:
-        self._decoder, self._cache, self._last = decoder, cache, last
-        self._batch, self._tokens = cache.batch, tokens
+        self._decoder, self._cache, self._last, self._tokens = decoder, cache, last, tokens
         self._inputs = vkattn.empty(cache.batch * (tokens + 2), "int32", decoder.device)  # one upload serves all three
         self._keep_unless_read = vkattn.elementwise(lambda count, new, old: np.where(count > 0, new, old))
         self.graph: Any = None
 
     def calls(self) -> None:
-        batch, inputs = self._batch, self._inputs
+        batch, inputs = self._cache.batch, self._inputs
         ids, counts, rows = inputs[: -2 * batch], inputs[-2 * batch : -batch], inputs[-batch:]
         new = self._decoder.hidden(ids.reshape(batch, self._tokens), self._cache, counts, rows.reshape(batch, 1))
         self._keep_unless_read(counts.reshape(batch, 1, 1), new, self._last, out=self._last)
@@ -62,10 +61,10 @@ class _Chunk:
             with self._decoder.device.capture() as graph:
                 self.calls()
             self.graph = graph
-        ids, counts = np.zeros((self._batch, self._tokens), np.int32), np.array([len(piece) for piece in pieces])
+        ids, counts = np.zeros((len(pieces), self._tokens), np.int32), np.array([len(piece) for piece in pieces])
         for row, piece in zip(ids, pieces, strict=True):
             row[: len(piece)] = piece
-        rows = np.arange(self._batch) * self._tokens + np.maximum(counts - 1, 0)
+        rows = np.arange(len(pieces)) * self._tokens + np.maximum(counts - 1, 0)
         vkattn.to_device(np.concatenate([ids.ravel(), counts, rows], dtype=np.int32), out=self._inputs)
         self.graph.replay()
 
