@@ -1,4 +1,4 @@
-"""PyTorch: attention with its signature, and a linear layer on quantized weights."""
+"""A linear layer on quantized weights."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from vkattn import QuantizedWeight, Tensor, linear, scaled_dot_product_attention
+from vkattn import QuantizedWeight, Tensor, linear
 from vkattn.core.arrays import DeviceLike, as_array
 from vkattn.core.host_arrays import to_torch
 from vkattn.core.torch_calls import autocast, forward_only
@@ -16,8 +16,6 @@ from vkattn.dtypes import FLOAT32, HOST_FLOATS, HostArray
 from vkattn.errors import InvalidArgumentError, MissingLibraryError, UnsupportedError
 from vkattn.integers import spans
 from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS
-
-__all__ = ["QuantizedLinear", "scaled_dot_product_attention"]
 
 _GGUF_QUANTIZES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 _COLUMNS_AT_ONCE = 512
