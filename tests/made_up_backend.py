@@ -1,35 +1,48 @@
 """A back end with no memory and no shaders, on which whole calls and models run for a made-up device."""
 
+import dataclasses
 import math
-import weakref
 from types import SimpleNamespace
 
 from made_up_devices import layouts_of
 
 from vkattn.core import matrix_order, self_test
 from vkattn.runtime import device as runtime
-from vkattn.runtime.dispatcher import Buffer, Statistics
-from vkattn.runtime.vulkan.memory import size_class
+from vkattn.runtime.dispatcher import Statistics
+from vkattn.runtime.vulkan.memory import Memory
+
+
+class PaperMemory(Memory):
+    """The Vulkan back end's allocator and pool, on a driver that grants everything and takes nothing."""
+
+    def __init__(self, capabilities):
+        calls = SimpleNamespace(vkBindBufferMemory=lambda *_: 0)
+        context = SimpleNamespace(capabilities=capabilities, calls=calls, device=None, destroy=lambda *_: None)
+        super().__init__(context, SimpleNamespace(retire=lambda cleanup: cleanup(), collect=lambda: None))
+        self._limits = dataclasses.replace(self._limits, memory_bytes=2**50)
+        self._uses_host_memory = False
+        self.peak_allocated = 0
+
+    def _create_buffer(self, nbytes, usage):
+        return SimpleNamespace(raw=None, address=0), SimpleNamespace(size=nbytes, alignment=256, memoryTypeBits=1)
+
+    def _allocate(self, nbytes, *kinds):
+        self.peak_allocated = max(self.peak_allocated, self.bytes_allocated + nbytes)
+        return SimpleNamespace(raw=None)
 
 
 class Inspector:
-    """It holds each dispatch to the limits, and counts the bytes in use as the Vulkan back end does. It has no pool."""
+    """It holds each dispatch to the limits, and counts memory as the Vulkan back end does."""
 
     def __init__(self, capabilities):
         self.capabilities = capabilities
         self.kernels = set()
-        self._bytes_in_use = self._peak_bytes = 0
-
-    def allocate(self, nbytes, lasting=False):
-        buffer = Buffer()
-        buffer.nbytes = max(16, -(-nbytes // 16) * 16)
-        size = size_class(buffer.nbytes, lasting)
-        self._count(size)
-        weakref.finalize(buffer, self._count, -size)
-        return buffer
+        self.memory = PaperMemory(capabilities)
+        self.allocate = self.memory.allocate
 
     def statistics(self):
-        return Statistics(bytes_in_use=self._bytes_in_use, peak_bytes=self._peak_bytes)
+        self.memory.trim()
+        return Statistics(bytes_in_use=self.memory.bytes_in_use, peak_bytes=self.memory.peak_bytes)
 
     def dispatch(self, dispatch):
         limits, kernel = self.capabilities.limits, dispatch.kernel
@@ -50,6 +63,7 @@ class Inspector:
             assert offset % limits.buffer_alignment == 0
 
     def record(self, stages):
+        self.memory.trim(everything=True)
         for stage in stages:
             for dispatch in stage:
                 self.dispatch(dispatch)
@@ -61,10 +75,6 @@ class Inspector:
     def start_read(self, buffer, offset, out):
         self.read(buffer, offset, out)
         return self._nothing
-
-    def _count(self, nbytes):
-        self._bytes_in_use += nbytes
-        self._peak_bytes = max(self._peak_bytes, self._bytes_in_use)
 
     def _nothing(self, *arguments):
         pass

@@ -1,4 +1,4 @@
-"""A model of a real size on a made-up GPU, with a sparse file: the memory in use is counted, and none is taken."""
+"""A model of a real size on a made-up GPU, with a sparse file: the memory is counted, and none is taken."""
 
 import dataclasses
 import math
@@ -67,10 +67,10 @@ def gpu(pretend, monkeypatch):
 
 
 @pytest.mark.parametrize(("sequences", "context"), [(1, 16513), (16, 5000)])
-def test_the_peak_in_use_is_within_512_mb_of_the_file_and_the_cache(gpu, path, sequences, context):
-    """After prompts of every length that has a graph of its own, as a long chat has."""
+def test_the_peak_is_within_512_mb_of_the_file_and_the_cache(gpu, path, sequences, context):
+    """After prompts of every length that has a graph of its own, as a long chat has. The pool counts too."""
     model = vkattn.models.load(path, context, device=gpu)
     for bits in range(context.bit_length()):
         list(model.tokens([[1] * 2**bits] * sequences, 3, temperature=0.8))
     cache = sequences * context * LAYERS * 2 * KV_WIDTH * np.dtype(np.float16).itemsize
-    assert 0 < gpu.statistics().peak_bytes - path.stat().st_size - cache <= 512e6
+    assert 0 < gpu.dispatcher.memory.peak_allocated - path.stat().st_size - cache <= 512e6

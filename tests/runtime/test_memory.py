@@ -111,6 +111,14 @@ def test_thousands_of_small_tensors_share_few_allocations(vulkan_only, make_devi
     assert device.statistics().handles["Buffer"] <= 1024 + 4
 
 
+def test_a_capture_leaves_nothing_in_the_pool(vulkan_only, make_device):
+    device = make_device()
+    x = vkattn.zeros(1000, device=device)
+    with device.capture():
+        x[...] = (x + 1) * (x[:500] - 1)[0]
+    assert device.statistics().bytes_pooled == 0
+
+
 def test_dropped_buffers_are_reused_and_the_pool_is_bounded(vulkan_only, make_device):
     device = make_device(limits={"memory_bytes": 8 << 20})
     device.allocate(100_000)

@@ -103,10 +103,12 @@ class Layer:
         )
         return heads.reshape(batch, tokens, -1)
 
-    def finish(self, x: vkattn.Tensor, attended: vkattn.Tensor) -> vkattn.Tensor:
-        """The rest of the layer, in which each token is on its own."""
+    def add_attended(self, x: vkattn.Tensor, attended: vkattn.Tensor) -> vkattn.Tensor:
+        """From here to the end of the layer, each token is on its own."""
+        return self._add(x, self.output, attended, self.output_norm)
+
+    def add_feed_forward(self, x: vkattn.Tensor) -> vkattn.Tensor:
         config, architecture = self.config, self.config.architecture
-        x = self._add(x, self.output, attended, self.output_norm)
         dtype = architecture.feed_forward_dtype
         gate, up = project(x, self.gate_up, norm=self.feed_forward_norm, eps=config.eps, dtype=dtype)
         return self._add(x, self.down, up, self.down_norm, gate=gate, activation=architecture.activation)
@@ -156,7 +158,9 @@ class Decoder:
             attended = layer.attend(x, cache, first)
             if rows is not None and layer is self.layers[-1]:
                 x, attended = _pick(x, rows), _pick(attended, rows)
-            x = layer.finish(x, attended)
+            x = layer.add_attended(x, attended)
+            del attended  # the feed-forward network takes its memory
+            x = layer.add_feed_forward(x)
         return x
 
     def logits(self, hidden: vkattn.Tensor) -> vkattn.Tensor:

@@ -143,7 +143,7 @@ class VulkanDispatcher(Dispatcher):
         return seconds
 
     def record(self, stages: Sequence[Sequence[Dispatch]]) -> Recording:
-        self._queue.collect()
+        self._memory.trim(everything=True)  # the capture's temporaries are in the pool, and a replay needs none
         used: list[object] = [*stages]
         batches: list[list[Command]] = []
         work = barriers = 0
