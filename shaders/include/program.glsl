@@ -7,6 +7,9 @@
 //
 // Define PROGRAM_FIRST_ID, the first of the constant ids that this takes, after all of the shader's own. Define
 // PROGRAM_ONLY_CONVERTS to leave out float arithmetic, which SwiftShader compiles even if no step uses it.
+//
+// Define PROGRAM_HAS_TABLES for programs that index arrays, and before the include `uint program_header(uint word)`
+// and `uint program_table(uint index)`, which read the header and the words of vkattn/core/expressions/tables.py.
 #include "common.glsl"
 #include "elements.glsl"
 #include "functions.glsl"
@@ -19,7 +22,7 @@ const uint OP_ADD = 0, OP_SUBTRACT = 1, OP_MULTIPLY = 2, OP_DIVIDE = 3, OP_FMOD 
            OP_INT_ADD = 21, OP_INT_SUBTRACT = 22, OP_INT_MULTIPLY = 23, OP_INT_FLOOR_DIVIDE = 24, OP_INT_POWER = 25,
            OP_INT_LESS = 26, OP_INT_EQUAL = 27, OP_AND = 28, OP_OR = 29, OP_XOR = 30, OP_SHIFT_LEFT = 31,
            OP_SHIFT_RIGHT = 32, OP_SELECT = 33, OP_TO_FLOAT = 34, OP_TO_INT = 35, OP_ROUND_TO_FP16 = 36,
-           OP_ROUND_TO_BF16 = 37;
+           OP_ROUND_TO_BF16 = 37, OP_INDEX = 38, OP_LOAD = 39;
 
 layout(constant_id = PROGRAM_FIRST_ID) const uint PROGRAM_STEPS = 0;
 layout(constant_id = PROGRAM_FIRST_ID + 1) const uint PROGRAM_RESULT = 0;  // the number of the value to return
@@ -130,6 +133,21 @@ uint result_of(uint operation, uint a, uint b, uint c) {
 #endif
 }
 
+#ifdef PROGRAM_HAS_TABLES
+// One more axis of an offset in C order. A negative index counts from the end, and one outside the axis is clamped.
+uint indexed(uint offset, int index, uint size) {
+    return offset * size + uint(clamp(index < 0 ? index + int(size) : index, 0, int(size) - 1));
+}
+
+// The last field of these steps is the number of a header word: the size of the axis, or the start of the table.
+uint result_with_tables(uint step, uint a, uint b, uint c) {
+    uint operation = step & 255;
+    return operation == OP_INDEX ? indexed(a, int(b), program_header(step >> 24))
+         : operation == OP_LOAD ? program_table(program_header(step >> 16 & 255) + a)
+         : result_of(operation, a, b, c);
+}
+#endif
+
 uint run_program(uint inputs[MOST_INPUTS]) {
     const uint first_result = MOST_INPUTS + MOST_LITERALS;
     uint values[first_result + PROGRAM_STEPS];
@@ -138,7 +156,11 @@ uint run_program(uint inputs[MOST_INPUTS]) {
     REPEAT(i, PROGRAM_STEPS) {
         uint step = steps[i];
         values[first_result + i] =
+#ifdef PROGRAM_HAS_TABLES
+            result_with_tables(step, values[step >> 8 & 255], values[step >> 16 & 255], values[step >> 24]);
+#else
             result_of(step & 255, values[step >> 8 & 255], values[step >> 16 & 255], values[step >> 24]);
+#endif
     }
     return values[PROGRAM_RESULT];
 }

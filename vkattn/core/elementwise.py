@@ -20,7 +20,7 @@ from vkattn.core.arrays import (
     resident,
 )
 from vkattn.core.expressions import functions
-from vkattn.core.expressions.program import Input, Program, assemble, in_order
+from vkattn.core.expressions.program import HeaderWord, Input, Program, assemble, in_order
 from vkattn.core.expressions.values import Number, Value, as_value, convert, is_number, number_word, value_dtype
 from vkattn.core.strided import MOST_ARRAYS, run_program
 from vkattn.core.tensor import Shape, Tensor
@@ -35,10 +35,10 @@ Function = Callable[..., Any]
 def elementwise(function: Function) -> Function:
     """`function`, applied to each element of its arguments in one dispatch, with no shader compiler.
 
-    It is traced on each call, with stand-ins that take operators, `astype`, `np.where`, `np.clip` and NumPy's usual
-    ufuncs. Floats are fp32 inside. The arguments are arrays, which broadcast, and numbers; arrays that it closes over
-    count as arguments too. A number that is an argument may change from call to call, while each new value of any
-    other compiles a pipeline.
+    It is traced on each call, with stand-ins that take operators, `astype`, `np.where`, `np.clip`, NumPy's usual
+    ufuncs and PyTorch's pointwise functions. Floats are fp32 inside. The arguments are arrays, which broadcast, and
+    numbers; arrays that it closes over count as arguments too. A number that is an argument may change from call to
+    call, while each new value of any other compiles a pipeline.
 
     The new function also takes `out=` and `device=`. Its result is a `Tensor` if any array is one, and else of the
     kind of the first. A function that returns a tuple takes a dispatch for each result.
@@ -111,11 +111,18 @@ def trace(function: Function, kinds: tuple[Kind, ...]) -> Trace:
     for value in map(as_value, returned if isinstance(returned, tuple) else (returned,)):
         value = convert(value, value_dtype("the result", value.dtype))
         nodes = in_order(value.node)
+        if any(isinstance(node, HeaderWord) for node in nodes):
+            raise UnsupportedError(
+                "the function indexes an array with a value, which only score_mod and mask_mod can; "
+                "pick its rows first, with vkattn.embedding"
+            )
         used = [node for node in nodes if isinstance(node, Input)]
         for node in used:
             if node not in positions:
                 if node.source is None:
                     raise UnsupportedError("the function uses a value of another traced call; pass it as an argument")
+                if not is_number(node.source):
+                    value_dtype("an array that the function uses", getattr(node.source, "dtype", None))
                 closed_over.setdefault(id(node.source), node.source)
                 positions[node] = len(kinds) + list(closed_over).index(id(node.source))
         wanted = sorted({positions[node] for node in used})

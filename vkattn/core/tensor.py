@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from vkattn.core import views
+from vkattn.core.expressions.lookups import is_traced_key, look_up
 from vkattn.core.views import Shape as Shape
 from vkattn.core.views import dense_strides as dense_strides
 from vkattn.core.views import span_of as span_of
@@ -117,6 +118,8 @@ class Tensor(NDArrayOperatorsMixin):
     __copy__ = copy
 
     def __getitem__(self, key: Any) -> Tensor:
+        if is_traced_key(key):
+            return cast(Tensor, look_up(self, key))
         return self.view(*views.indexed(self.shape, self.strides, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:

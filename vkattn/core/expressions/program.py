@@ -17,7 +17,7 @@ Op = enum.IntEnum(
     "Op",
     "ADD SUBTRACT MULTIPLY DIVIDE FMOD POWER MINIMUM MAXIMUM LESS LESS_EQUAL EQUAL FLOOR RINT SQRT EXP2 LOG LOG2 TANH \
     ERF SIN COS INT_ADD INT_SUBTRACT INT_MULTIPLY INT_FLOOR_DIVIDE INT_POWER INT_LESS INT_EQUAL AND OR XOR SHIFT_LEFT \
-    SHIFT_RIGHT SELECT TO_FLOAT TO_INT ROUND_TO_FP16 ROUND_TO_BF16",
+    SHIFT_RIGHT SELECT TO_FLOAT TO_INT ROUND_TO_FP16 ROUND_TO_BF16 INDEX LOAD",
     start=0,
 )
 
@@ -30,12 +30,20 @@ class Input:
 
 
 @dataclass(frozen=True, eq=False)
+class HeaderWord:
+    """The size of an axis of a table, or with no axis its start. A step holds the word's number, and not a value's."""
+
+    table: object
+    axis: int | None
+
+
+@dataclass(frozen=True, eq=False)
 class Step:
     op: Op
     operands: tuple[Node, ...]
 
 
-Node = Input | Step | int  # an int is the bits of a literal
+Node = Input | HeaderWord | Step | int  # an int is the bits of a literal
 
 
 class Program(NamedTuple):
@@ -69,8 +77,8 @@ def in_order(result: Node) -> list[Node]:
     return list(done)
 
 
-def assemble(nodes: list[Node], inputs: Mapping[Input, int]) -> Program:
-    """`nodes` are `in_order`, and `inputs` numbers the inputs among them. Equal steps are made once."""
+def assemble(nodes: list[Node], inputs: Mapping[Input | HeaderWord, int]) -> Program:
+    """`nodes` are `in_order`, and `inputs` numbers their inputs and header words. Equal steps are made once."""
     literals = [node for node in nodes if isinstance(node, int)]
     numbers: dict[Node, int] = dict(inputs.items())
     numbers |= {node: number for number, node in enumerate(literals, MOST_INPUTS)}
@@ -82,7 +90,7 @@ def assemble(nodes: list[Node], inputs: Mapping[Input, int]) -> Program:
     for what, count, most in (
         ("steps", len(steps), MOST_STEPS),
         ("different constants", len(literals), MOST_LITERALS),
-        ("arguments", len(set(inputs.values())), MOST_INPUTS),
+        ("arguments", len({number for node, number in inputs.items() if isinstance(node, Input)}), MOST_INPUTS),
     ):
         if count > most:
             raise UnsupportedError(

@@ -6,6 +6,7 @@ what it would be stored as.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,7 +25,9 @@ _ROUNDINGS = {FLOAT16: Op.ROUND_TO_FP16, BFLOAT16: Op.ROUND_TO_BF16}
 
 
 class Value(NDArrayOperatorsMixin):
-    """One element of an array, inside a traced function. It takes operators, NumPy's functions and `astype`."""
+    """One element of an array, inside a traced function. It takes operators, and NumPy's and PyTorch's functions."""
+
+    device = "cpu"  # for a function that makes a PyTorch tensor beside its argument
 
     def __init__(self, node: Node, dtype: DType, *, weak: bool = False) -> None:
         self.node = node
@@ -60,6 +63,14 @@ class Value(NDArrayOperatorsMixin):
 
         return functions.call_function(function, args, kwargs)
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Collection[type], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        from vkattn.core.expressions import torch_functions
+
+        return torch_functions.call_torch(function, args, kwargs or {})
+
     def __bool__(self) -> NoReturn:
         raise InvalidArgumentError(
             "the function branches on a value, with if, and, or, not, min, max or a chained comparison; "
@@ -69,15 +80,22 @@ class Value(NDArrayOperatorsMixin):
     def _refuse_to_be_a_number(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError(
             "the function asks for a value as a number or an array, as float(), int(), indexing and the math module "
-            "do; use operators, NumPy's element-wise functions and astype"
+            "do; use operators, element-wise functions and astype. To index a list or a NumPy array in score_mod or "
+            "mask_mod, first make it a Tensor with vkattn.to_device, or a PyTorch tensor"
         )
 
     __float__ = __int__ = __index__ = __array__ = __len__ = __getitem__ = __round__ = _refuse_to_be_a_number
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _UnknownAttributeError(f"the function uses .{name}, but a traced value has only .astype and .dtype")
+        from vkattn.core.expressions import torch_functions
+
+        if name.removesuffix("_") not in torch_functions.TORCH:
+            raise _UnknownAttributeError(
+                f"the function uses .{name}, but a traced value has only .astype, .dtype and pointwise methods"
+            )
+        return functools.partial(torch_functions.call_method, name, self)
 
 
 class Number(Value):
@@ -127,6 +145,12 @@ def value_dtype(name: str, dtype: Any) -> DType:
     return found
 
 
+def word_dtype(name: str, dtype: Any) -> DType:
+    """That of an element of a table, where every integer is widened to a word."""
+    found = as_dtype(name, dtype)
+    return found if found in VALUE_DTYPES else INT32
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) or (
         isinstance(value, np.generic) and (value.dtype.kind in "biuf" or value.dtype == BFLOAT16)
@@ -160,7 +184,7 @@ def as_value(operand: Any) -> Value:
         return Value(bits, dtype, weak=weak)
     if not hasattr(operand, "dtype"):
         raise InvalidArgumentError(f"the function uses {type(operand).__name__} as a value; use numbers and arrays")
-    return Value(Input(operand), value_dtype("an array that the function uses", operand.dtype))
+    return Value(Input(operand), word_dtype("an array that the function uses", operand.dtype))
 
 
 def common_dtype(*values: Value) -> DType:
