@@ -114,9 +114,11 @@ def test_thousands_of_small_tensors_share_few_allocations(vulkan_only, make_devi
 def test_a_capture_leaves_nothing_in_the_pool(vulkan_only, make_device):
     device = make_device()
     x = vkattn.zeros(1000, device=device)
-    with device.capture():
+    with device.capture() as graph:
         x[...] = (x + 1) * (x[:500] - 1)[0]
     assert device.statistics().bytes_pooled == 0
+    graph.replay()
+    assert (x.numpy() == -1).all()
 
 
 def test_dropped_buffers_are_reused_and_the_pool_is_bounded(vulkan_only, make_device):
