@@ -9,7 +9,8 @@ import vkattn
 from vkattn import reference
 
 STORED = {"float32": FP32, "float16": FP16, "bfloat16": BF16}
-DTYPES = (*STORED, "q8_0")
+QUANTIZED = ("q8_0", "q4_0")
+DTYPES = (*STORED, *QUANTIZED)
 
 
 def as_stored(array, dtype):
@@ -17,13 +18,16 @@ def as_stored(array, dtype):
         return array.astype(STORED[dtype]).astype(FP32)
     blocks = []
     for block in np.split(array.astype(FP32), range(32, array.shape[-1], 32), axis=-1):
-        scale = abs(block).max(axis=-1, keepdims=True) / 127
-        blocks.append(np.round(block / np.where(scale, scale, 1)) * scale.astype(FP16))
+        amax = abs(block).max(axis=-1, keepdims=True)
+        scale, top = amax / 127, 127
+        if dtype == "q4_0":
+            scale, top = np.where(block.max(axis=-1, keepdims=True) == amax, -amax, amax) / 8, 7
+        blocks.append(np.round(block / np.where(scale, scale, 1)).clip(None, top) * scale.astype(FP16))
     return np.concatenate(blocks, axis=-1)
 
 
 def reference_key(k):
-    """What a q8_0 cache takes out of the keys [..., tokens, D]: the value nearest 0 that the first 16 span."""
+    """What a quantized cache takes out of the keys [..., tokens, D]: the value nearest 0 that the first 16 span."""
     first = np.sort(k[..., :16, :].astype(FP32), axis=-2)
     if first.shape[-2] > 2:
         first = first[..., 1:-1, :]
@@ -53,8 +57,8 @@ class Modelled:
     def tokens(self, count, dtype=FP32):
         cache = self.cache
         pair = [normal(cache.batch, 2, count, n, seed=next(self._seeds)) for n in (cache.head_dim, cache.value_dim)]
-        if cache.dtype == "q8_0":  # away from ties, which a device's division may break either way
-            pair = [(array + as_stored(array, "q8_0")) / 2 for array in pair]
+        if cache.dtype in QUANTIZED:  # away from ties, which a device's division may break either way
+            pair = [(array + as_stored(array, cache.dtype)) / 2 for array in pair]
         return [array.astype(dtype) for array in pair]
 
     def queries(self, count=1, dtype=FP16):
@@ -64,7 +68,7 @@ class Modelled:
         """Append to the model only."""
         for item, count in enumerate(np.broadcast_to(k.shape[2] if counts is None else counts, len(k))):
             new = [as_stored(array[item, :, :count], self.cache.dtype) for array in (k, v)]
-            if self.cache.dtype == "q8_0":  # its keys are kept exact, and quantized in `expected`
+            if self.cache.dtype in QUANTIZED:  # its keys are kept exact, and quantized in `expected`
                 new[0] = k[item, :, :count].astype(FP32)
             self.items[item] = tuple(np.concatenate(pair, axis=1) for pair in zip(self.items[item], new, strict=True))
             if count:
@@ -101,5 +105,5 @@ class Modelled:
         assert got.dtype == dtype
         for item in range(len(q)):
             assert_close(got[item], want[item])
-        np.testing.assert_allclose(lse, want_lse, atol=2e-3 if self.cache.dtype == "q8_0" else 2e-5)
+        np.testing.assert_allclose(lse, want_lse, atol=2e-3 if self.cache.dtype in QUANTIZED else 2e-5)
         return got

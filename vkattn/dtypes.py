@@ -19,14 +19,16 @@ BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
 Q8_0: DType = np.dtype(np.int8)  # the bytes of a quantized cache's rows
+Q4_0: DType = np.dtype(np.uint8)  # likewise
+QUANTIZED = {Q8_0: "q8_0", Q4_0: "q4_0"}
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 DEVICE_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 HOST_FLOATS = (*DEVICE_FLOATS, FLOAT64)
 
-# The FORMAT_* constants of shaders/include/elements.glsl.
-FORMATS: dict[DType, int] = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3, Q8_0: 4}
+# The FORMAT_* constants of shaders/include/elements.glsl and quantized_rows.glsl.
+FORMATS: dict[DType, int] = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3, Q8_0: 4, Q4_0: 6}
 NO_FORMAT = 5
 
 

@@ -34,7 +34,7 @@ def generate_text(
     top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens that have this probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None,
     context: Annotated[int | None, Option(help="The most tokens, prompt included; 4,096 by default.")] = None,
-    cache_dtype: Annotated[str, Option(help="float16, bfloat16, float32 or q8_0.")] = "float16",
+    cache_dtype: Annotated[str, Option(help="float16, bfloat16, float32, q8_0 or q4_0.")] = "float16",
     device: Selector = None,
     backend: Backend = None,
 ) -> None:

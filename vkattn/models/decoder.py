@@ -93,7 +93,7 @@ class Layer:
             q=q,
             frequencies=self.frequencies,
             interleaved=config.architecture.interleaved_rope,
-            q_dtype="float16" if cache.dtype == "q8_0" else cache.dtype,
+            q_dtype="float16" if cache.dtype in ("q8_0", "q4_0") else cache.dtype,
             q_norm=self.q_norm,
             k_norm=self.k_norm,
             eps=config.eps,

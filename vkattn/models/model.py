@@ -23,7 +23,7 @@ from vkattn.models.tokenizer import Tokenizer
 from vkattn.models.weights import Progress, Uploader, check_tensors
 
 DEFAULT_CONTEXT = 4096
-_CACHE_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "q8_0": 36 / 32}
+_CACHE_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "q8_0": 36 / 32, "q4_0": 20 / 32}
 
 Step = list[int | None]  # a token for each sequence, or None for one that has ended
 

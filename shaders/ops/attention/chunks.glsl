@@ -1,5 +1,6 @@
 // Reads Q, K and V in chunks of 8 elements, in any format. A chunk stays packed until it is used, so that a load
 // can be in flight while other work runs. Include problem.glsl first.
+#include "quantized_rows.glsl"
 
 layout(binding = 2) readonly buffer QueryVectors { uvec4 query_vectors[]; };
 #ifndef KV_ACCESS
@@ -13,7 +14,7 @@ layout(binding = 4) KV_ACCESS buffer ValueCodes { uvec2 value_codes[]; };
 const uint KEY_CHUNKS = CEIL_DIV(HEAD_DIM, 8);
 const uint VALUE_CHUNKS = CEIL_DIV(VALUE_DIM, 8);
 
-// 16-bit formats fill `low`, fp32 both. q8_0 has its codes in low.xy and its scale in low.z.
+// 16-bit formats fill `low`, fp32 both. q8_0 has its codes in low.xy, q4_0 in low.x, and their scale is low.z.
 struct Chunk {
     uvec4 low, high;
 };
@@ -22,16 +23,21 @@ const Chunk ZEROS = Chunk(uvec4(0), uvec4(0));
 // Elements 4 × `upper` onwards, still to be multiplied by scale_in.
 vec4 unscaled_quad(uint format, Chunk chunk, uint upper) {
     if (format == FORMAT_FP32) return uintBitsToFloat(upper == 0 ? chunk.low : chunk.high);
-    if (format != FORMAT_Q8_0) return unpack_quad(format, upper == 0 ? chunk.low.xy : chunk.low.zw);
+    if (!IS_QUANTIZED(format)) return unpack_quad(format, upper == 0 ? chunk.low.xy : chunk.low.zw);
+    if (format == FORMAT_Q4_0) {
+        vec4 quad;
+        REPEAT(e, 4) quad[e] = bitfieldExtract(int(chunk.low.x), code_shift(format, 4 * upper + e), 4);
+        return quad;
+    }
     int codes = int(chunk.low[upper]);
     return vec4(bitfieldExtract(codes, 0, 8), bitfieldExtract(codes, 8, 8), bitfieldExtract(codes, 16, 8), codes >> 24);
 }
 
-float scale_in(uint format, Chunk chunk) { return format == FORMAT_Q8_0 ? uintBitsToFloat(chunk.low.z) : 1; }
+float scale_in(uint format, Chunk chunk) { return IS_QUANTIZED(format) ? uintBitsToFloat(chunk.low.z) : 1; }
 
 vec4 quad_in(uint format, Chunk chunk, uint upper) {
-    return format == FORMAT_Q8_0 ? unscaled_quad(format, chunk, upper) * scale_in(format, chunk)
-                                 : unscaled_quad(format, chunk, upper);
+    return IS_QUANTIZED(format) ? unscaled_quad(format, chunk, upper) * scale_in(format, chunk)
+                                : unscaled_quad(format, chunk, upper);
 }
 
 // Defines Chunk name(row's start, chunk's index) for a float array with rows of `size`. Elements past them are 0.
@@ -58,8 +64,11 @@ FLOAT_LOADER(float_query_chunk, query, query_vectors, QUERY_FORMAT, QUERY_IN_CHU
 FLOAT_LOADER(float_key_chunk, key, key_vectors, KV_FORMAT, KV_IN_CHUNKS, HEAD_DIM)
 FLOAT_LOADER(float_value_chunk, value, value_vectors, KV_FORMAT, KV_IN_CHUNKS, VALUE_DIM)
 
-#define Q8_CHUNK(words, codes, size, start, index) \
-    Chunk(uvec4(codes[start + index], words[start * 2 + CEIL_DIV(size, 32) * 8 + index / 4], 0), uvec4(0))
+// `start` counts 8 bytes.
+#define QUANTIZED_CHUNK(words, codes, size, start, index) \
+    Chunk(uvec4(KV_FORMAT == FORMAT_Q4_0 ? uvec2(words[start * 2 + index], 0) : codes[start + index], \
+                words[start * 2 + CEIL_DIV(size, CACHE_BLOCK) * CODE_WORDS_OF(KV_FORMAT) + index / 4], 0), \
+          uvec4(0))
 
 uint query_start(Row row) {
     return p.query_offset + row.item * p.query_batch + row.head * p.query_head + row.query * p.query_row;
@@ -99,12 +108,13 @@ uint value_start(Slot slot) {
 }
 
 Chunk key_chunk(uint start, uint index) {
-    return KV_FORMAT == FORMAT_Q8_0 ? Q8_CHUNK(key, key_codes, HEAD_DIM, start, index) : float_key_chunk(start, index);
+    return IS_QUANTIZED(KV_FORMAT) ? QUANTIZED_CHUNK(key, key_codes, HEAD_DIM, start, index)
+                                   : float_key_chunk(start, index);
 }
 
 Chunk value_chunk(uint start, uint index) {
-    return KV_FORMAT == FORMAT_Q8_0 ? Q8_CHUNK(value, value_codes, VALUE_DIM, start, index)
-                                    : float_value_chunk(start, index);
+    return IS_QUANTIZED(KV_FORMAT) ? QUANTIZED_CHUNK(value, value_codes, VALUE_DIM, start, index)
+                                   : float_value_chunk(start, index);
 }
 
 // The chunk of V for a chunk of the workgroup's slice. Those past the end repeat the last one, and are not stored.

@@ -54,16 +54,20 @@ uint b_row_of(uint e) { return extract_bits(flat_index_of(e, B_ELEMENT_BITS) / N
 uint b_column_of(uint e) { return extract_bits(flat_index_of(e, B_ELEMENT_BITS) % N, N - 1 - B_COLUMN_MASK); }
 int subgroup_tile(int tile) { return tile + int(gl_SubgroupID * SCORE_TILES * N); }
 
-// q8_0 is dequantized two codes at a time with no integer conversion: code + 128 goes into the mantissa of fp16's
-// 16.0, which then reads as 18 + code / 64. A word's codes come out in the order 0, 2, 1, 3.
-const bool DEQUANTIZES_PAIRS = KV_FORMAT == FORMAT_Q8_0 && OPERAND_FORMAT == FORMAT_FP16;
+// Codes are dequantized two at a time with no integer conversion. q8_0's code + 128 goes into the mantissa of fp16's
+// 16.0, which then reads as 18 + code / 64, and q4_0's code + 8 into that of 128.0, which reads as 129 + code / 8.
+const bool DEQUANTIZES_PAIRS = IS_QUANTIZED(KV_FORMAT) && OPERAND_FORMAT == FORMAT_FP16;
+const bool SWAPS_CODES = DEQUANTIZES_PAIRS && KV_FORMAT == FORMAT_Q8_0;  // a word's come out in the order 0, 2, 1, 3
 
 uvec4 chunk_operands(Chunk chunk) {
 #ifndef BF16
     if (DEQUANTIZES_PAIRS) {
-        uvec4 words = (uvec4(chunk.low.x, chunk.low.x >> 8, chunk.low.y, chunk.low.y >> 8) & 0x00FF00FFu) ^ 0x4C804C80u;
-        f16vec2 scale = f16vec2(64 * scale_in(KV_FORMAT, chunk));
-#define SCALED(word) packFloat2x16((unpackFloat2x16(word) - 18hf) * scale)
+        const bool nibbles = KV_FORMAT == FORMAT_Q4_0;
+        uvec4 words = nibbles ? ((chunk.low.xxxx >> uvec4(0, 4, 8, 12)) & 0x000F000Fu) ^ 0x58085808u
+                              : ((chunk.low.xxyy >> uvec4(0, 8, 0, 8)) & 0x00FF00FFu) ^ 0x4C804C80u;
+        f16vec2 scale = f16vec2((nibbles ? 8 : 64) * scale_in(KV_FORMAT, chunk));
+        float16_t zero = float16_t(nibbles ? 129.0 : 18.0);
+#define SCALED(word) packFloat2x16((unpackFloat2x16(word) - zero) * scale)
         return uvec4(SCALED(words.x), SCALED(words.y), SCALED(words.z), SCALED(words.w));
     }
 #endif
@@ -74,7 +78,7 @@ uvec4 chunk_operands(Chunk chunk) {
 uint channel_at(uint tile, uint index, uint mask) {
     uint lanes = 1 << POPCOUNT(mask);
     uint local = tile * (N / lanes) + extract_bits(index, N - 1 - mask);
-    uint in_chunk = DEQUANTIZES_PAIRS ? (local & 4) | (local & 1) << 1 | (local >> 1 & 1) : local % 8;
+    uint in_chunk = SWAPS_CODES ? (local & 4) | (local & 1) << 1 | (local >> 1 & 1) : local % 8;
     return (local / 8 * lanes + extract_bits(index, mask)) * 8 + in_chunk;
 }
 

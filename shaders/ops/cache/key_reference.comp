@@ -1,4 +1,4 @@
-// Chooses the reference key of a q8_0 cache, ahead of an append. Grid: (blocks of 32 channels, heads, items).
+// Chooses the reference key of a quantized cache, ahead of an append. Grid: (blocks of 32 channels, heads, items).
 //
 // A large constant in one channel of the keys, as a projection's bias makes, would use up the codes of its whole block.
 // So the cache stores key − reference, which shifts all of a query's scores alike. The reference is the part that an
@@ -8,12 +8,15 @@
 #include "common.glsl"
 #include "elements.glsl"
 #include "lengths.glsl"
-#include "q8_0.glsl"
+#include "quantized_rows.glsl"
 
-layout(local_size_x = Q8_0_BLOCK) in;
+layout(local_size_x = CACHE_BLOCK) in;
 layout(constant_id = 0) const uint HEAD_DIM = 128;
 layout(constant_id = 1) const uint SOURCE_FORMAT = FORMAT_FP16;
-layout(constant_id = 2) const uint SAMPLES = 16;  // at most Q8_0_BLOCK
+layout(constant_id = 2) const uint SAMPLES = 16;  // at most CACHE_BLOCK
+layout(constant_id = 3) const uint CACHE_FORMAT = FORMAT_Q8_0;
+
+#include "quantize.glsl"
 
 layout(binding = 0) readonly buffer Key { uint key[]; };
 layout(binding = 1) writeonly buffer KeyCache { uint key_cache[]; };
@@ -32,7 +35,7 @@ layout(push_constant) uniform Sizes {
     bool has_counts, extended;  // as in append.comp
 } p;
 
-shared float residuals[SAMPLES * Q8_0_BLOCK];
+shared float residuals[SAMPLES * CACHE_BLOCK];
 
 #define START_OF(array) \
     (p.array##_offset + gl_WorkGroupID.z * p.array##_batch + gl_WorkGroupID.y * p.array##_head)
@@ -57,7 +60,7 @@ void choose_reference(uint channel, uint length, uint samples) {
             uint at = START_OF(key) + (token - length) * p.key_row + channel;
             value = first_keys[kept_at] = LOAD_ELEMENT(key, SOURCE_FORMAT, at);
         }
-        residuals[token * Q8_0_BLOCK + gl_LocalInvocationID.x] = value;
+        residuals[token * CACHE_BLOCK + gl_LocalInvocationID.x] = value;
         if (is_finite(value) && value != 0) {  // or it is padding
             least = vec2(min(least.x, value), min(least.y, max(least.x, value)));
             greatest = vec2(max(greatest.x, value), max(greatest.y, min(greatest.x, value)));
@@ -66,7 +69,7 @@ void choose_reference(uint channel, uint length, uint samples) {
     }
     float part = common_part(least, greatest, counted);
     reference[START_OF(reference) + channel] = part;
-    for (uint token = 0; token < length; token++) residuals[token * Q8_0_BLOCK + gl_LocalInvocationID.x] -= part;
+    for (uint token = 0; token < length; token++) residuals[token * CACHE_BLOCK + gl_LocalInvocationID.x] -= part;
 }
 
 void main() {
@@ -86,11 +89,11 @@ void main() {
 
     uint token = gl_LocalInvocationID.x;
     if (token >= length) return;
-    float elements[Q8_0_BLOCK];
-    REPEAT(e, Q8_0_BLOCK) {
-        elements[e] = gl_WorkGroupID.x * Q8_0_BLOCK + e < HEAD_DIM ? residuals[token * Q8_0_BLOCK + e] : 0;
+    float elements[CACHE_BLOCK];
+    REPEAT(e, CACHE_BLOCK) {
+        elements[e] = gl_WorkGroupID.x * CACHE_BLOCK + e < HEAD_DIM ? residuals[token * CACHE_BLOCK + e] : 0;
     }
-    Q8_0Block block = quantize(elements);
+    Block block = quantize(elements);
     uint row = (START_OF(key_cache) + token * p.key_cache_row) / 4;
-    STORE_Q8_0(key_cache, row, gl_NumWorkGroups.x, gl_WorkGroupID.x, block)
+    STORE_BLOCK(key_cache, row, gl_NumWorkGroups.x, gl_WorkGroupID.x, block)
 }

@@ -10,7 +10,7 @@ import vkattn
 from vkattn import reference
 from vkattn.core import matrix_order, tuning
 from vkattn.core.matrices import matrix_shape
-from vkattn.dtypes import Q8_0
+from vkattn.dtypes import Q4_0, Q8_0, QUANTIZED
 from vkattn.ops.attention import routing
 from vkattn.ops.attention.plan.coopmat import decode_tilings
 from vkattn.ops.attention.plan.tiling import Heads, row_class
@@ -59,13 +59,14 @@ def test_options_and_odd_sizes(device):
 
 @pytest.mark.once
 @pytest.mark.parametrize("size", [1e-3, 1, 1e4])
-def test_quantized_cache(device, size):
+@pytest.mark.parametrize(("stored", "limit"), [(Q8_0, 2e-2), (Q4_0, 0.16)])
+def test_quantized_cache(device, size, stored, limit):
     """Against the same codes read by `portable`, so that only this kernel's rounding shows."""
     q, k, v = qkv(heads=4, kv_heads=1, queries=1, keys=150, dim=64)
-    cache = vkattn.KVCache(1, 1, 64, dtype="q8_0", device=device)
+    cache = vkattn.KVCache(1, 1, 64, dtype=QUANTIZED[stored], device=device)
     cache.append(k, v * FP16.type(size))
     want = cache.attend(q.astype(np.float32), kernel="portable")
-    with on_matrices(device, *resident(device, (q, k.astype(Q8_0), v))):
+    with on_matrices(device, *resident(device, (q, k.astype(stored), v))):
         got = cache.attend(q)
     assert_close(got, want)
-    assert reference.relative_error(got, reference.attention(q, k, v * FP16.type(size))) < 2e-2
+    assert reference.relative_error(got, reference.attention(q, k, v * FP16.type(size))) < limit

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from attention_cases import BF16, FP16, FP32, assert_close, every_option, kernels_in, normal, on_gpu, once, qkv, refused
-from cache_cases import DTYPES, Modelled, as_stored, keys_as_stored
+from cache_cases import DTYPES, QUANTIZED, Modelled, as_stored, keys_as_stored
 
 import vkattn
 from vkattn import reference
@@ -11,7 +11,7 @@ from vkattn.ops.attention.plan.routes import has_matrices_for
 from vkattn.ops.cache.storage import storage_dtype
 
 
-@pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), "q8_0"])
+@pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), *QUANTIZED])
 def test_prefill_and_decode_in_each_dtype(device, dtype):
     model = Modelled(device, dtype=dtype)
     model.append(45)
@@ -19,12 +19,12 @@ def test_prefill_and_decode_in_each_dtype(device, dtype):
         model.check(45)
     matrices = has_matrices_for(device.capabilities, FP16, storage_dtype(model.cache.dtype))
     assert kernels_in(profile) - {"score_offsets"} == {"coopmat" if matrices else "portable"}
-    for_q8_0 = {"score_offsets"} if dtype == "q8_0" else set()
+    if_quantized = {"score_offsets"} if dtype in QUANTIZED else set()
     for _ in range(3):
         with device.profile() as profile:
             model.append(1)
             model.check()
-        assert kernels_in(profile) == {"append", "decode"} | for_q8_0
+        assert kernels_in(profile) == {"append", "decode"} | if_quantized
     assert model.cache.lengths.tolist() == [48, 48] and model.cache.dtype == dtype
 
 
@@ -32,10 +32,12 @@ def test_prefill_and_decode_in_each_dtype(device, dtype):
     ("dtype", "q_dtype", "dim", "value_dim"),
     [
         once("q8_0", FP32, 33, 7),
+        once("q4_0", FP32, 65, 7),
+        once("q4_0", BF16, 8, 40),
         once("bfloat16", np.float64, 1, 13),
         *(on_gpu(dtype, FP16, 128, 128) for dtype in DTYPES),
-        *(on_gpu(dtype, BF16, 128, 128) for dtype in ("float16", "q8_0")),
-        *(on_gpu(dtype, FP16, 70, 130) for dtype in ("float16", "q8_0")),
+        *(on_gpu(dtype, BF16, 128, 128) for dtype in ("float16", *QUANTIZED)),
+        *(on_gpu(dtype, FP16, 70, 130) for dtype in ("float16", *QUANTIZED)),
     ],
 )
 def test_any_head_size_and_any_q(device, dtype, q_dtype, dim, value_dim):
@@ -56,14 +58,15 @@ def test_append_converts_as_numpy_does(device, source, dtype):
     model.cache.append(k, v)
     got, _ = model.cache.attend(model.queries(), return_lse=True)
     want = as_stored(v.astype(FP32), dtype)
-    if dtype == "q8_0":  # half a step, and fp16's rounding
-        assert (abs(got[:, ::2] - v.astype(FP32)) <= abs(want).max(axis=3, keepdims=True) * (0.5 / 127 + 1e-3)).all()
+    if dtype in QUANTIZED:  # half a step, or for q4_0's missing code 8 a whole one, and fp16's rounding
+        most = (0.5 / 127 if dtype == "q8_0" else 1 / 8) + 1e-3
+        assert (abs(got[:, ::2] - v.astype(FP32)) <= abs(want).max(axis=3, keepdims=True) * most).all()
     else:
         assert np.array_equal(got[:, ::2], want.astype(FP16))
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("dtype", ["float16", *map(on_gpu, ("float32", "bfloat16", "q8_0"))])
+@pytest.mark.parametrize("dtype", ["float16", *map(on_gpu, ("float32", "bfloat16", *QUANTIZED))])
 def test_chunked_prefill_then_decode_equals_one_call(device, dtype):
     model = Modelled(device, dtype=dtype)
     q, (k, v), options = model.queries(90), model.tokens(90), every_option(2, 4, 90, 90)
@@ -75,7 +78,7 @@ def test_chunked_prefill_then_decode_equals_one_call(device, dtype):
         parts.append(model.cache.attend(q[:, :, start:end], return_lse=True, **options | terms))
     got, lse = (np.concatenate(arrays, axis=2) for arrays in zip(*parts, strict=True))
     assert_close(got, want)
-    np.testing.assert_allclose(lse, want_lse, atol=2e-3 if dtype == "q8_0" else 2e-5)
+    np.testing.assert_allclose(lse, want_lse, atol=2e-3 if dtype in QUANTIZED else 2e-5)
 
 
 @pytest.mark.once
@@ -99,7 +102,7 @@ def test_positions_layout_and_out(device):
     assert_close(out.swapaxes(1, 2), reference.attention(q, k, v, causal=True, q_offset=[3, 11]))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "q8_0"])
+@pytest.mark.parametrize("dtype", ["float16", *QUANTIZED])
 @pytest.mark.parametrize("garbage", [np.nan, np.inf])
 @pytest.mark.parametrize("truncated", [False, True], ids=["reset", "truncated"])
 def test_unused_slots_change_no_bit(device, dtype, garbage, truncated):
@@ -126,7 +129,7 @@ def test_lengths_of_0_1_and_5000(device):
     assert not model.check()[0].any()
 
 
-@pytest.mark.parametrize("dtype", [once("float16"), *map(on_gpu, ("float32", "bfloat16", "q8_0"))])
+@pytest.mark.parametrize("dtype", [once("float16"), *map(on_gpu, ("float32", "bfloat16", *QUANTIZED))])
 @pytest.mark.kompute
 def test_131_072_keys(device, dtype):
     cache = vkattn.KVCache(1, 1, 64, dtype=dtype, device=device)
@@ -189,7 +192,7 @@ def test_truncate_and_reset(device):
     assert not model.cache.lengths.any() and not model.cache.attend(model.queries(), return_lse=True)[0].any()
 
 
-@pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), "q8_0"])
+@pytest.mark.parametrize("dtype", [once("float32"), "float16", once("bfloat16"), "q8_0", once("q4_0")])
 def test_reorder(device, dtype):
     model = Modelled(device, batch=4, dtype=dtype)
     model.append(30, [30, 5, 0, 17])
@@ -201,7 +204,7 @@ def test_reorder(device, dtype):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.kompute), "q8_0"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.kompute), *QUANTIZED])
 @pytest.mark.parametrize("limits", [{"buffer_range": 4096}, {"workgroup_count": 1}], ids=str)
 def test_a_cache_past_the_limits(make_device, dtype, limits):
     model = Modelled(make_device(limits=limits), dtype=dtype)
@@ -273,7 +276,7 @@ def test_tensors_of_another_device_are_refused(device, make_device):
 @pytest.mark.parametrize(
     "changes",
     [{"batch": 0}, {"kv_heads": 1.0}, {"head_dim": -8}, {"value_dim": True}, {"capacity": 0}, {"device": 0.5}]
-    + [{"dtype": dtype} for dtype in ("int8", "q4_0", np.float64, None)],
+    + [{"dtype": dtype} for dtype in ("int8", "uint8", "q4_1", np.float64, None)],
     ids=str,
 )
 def test_bad_settings_are_refused(changes):

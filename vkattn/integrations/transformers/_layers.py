@@ -98,7 +98,7 @@ class _Loan:
         """Save what is still held."""
         for resident in (lent() for lent in self._lent):
             if resident is not None:
-                with contextlib.suppress(UnsupportedError):  # a q8_0 cache, which raises again on any use
+                with contextlib.suppress(UnsupportedError):  # a quantized cache, which raises again on any use
                     self.values_of(resident)
         self.is_outdated = True
 

@@ -13,7 +13,7 @@ class AttentionCall:
 
     device: Device
     q: Tensor  # [B,H,Lq,D]
-    k: Tensor  # [B,Hk,Lk,D], or a pool [pages,Hk,page_size,D]; a cache's may have another dtype, or q8_0 rows
+    k: Tensor  # [B,Hk,Lk,D], or a pool [pages,Hk,page_size,D]; a cache's may have another dtype, or quantized
     v: Tensor  # [B,Hk,Lk,Dv], or a pool
     out: Tensor  # [B,H,Lq,Dv], in q's dtype
     scale: float

@@ -5,7 +5,7 @@ import math
 from vkattn.compiler.module import Scalar
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import FORMATS, NO_FORMAT, Q8_0
+from vkattn.dtypes import FORMATS, NO_FORMAT, QUANTIZED
 from vkattn.integers import ceil_div, round_up
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.ops.attention.plan.tiling import AttentionTiling
@@ -66,7 +66,7 @@ def launch_fused(
         "QUERY_FORMAT": FORMATS[q.dtype],
         "KV_FORMAT": FORMATS[k.dtype],
         "QUERY_IN_CHUNKS": _is_multiple(q, head_dim, 8),
-        "KV_IN_CHUNKS": k.dtype == Q8_0 or _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
+        "KV_IN_CHUNKS": k.dtype in QUANTIZED or _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
         "POSITIONS": 2 if isinstance(call.q_offset, Tensor) else 1 if from_lengths else 0,
         "HAS_LEFT_BOUND": left is not None,
         "HAS_SOFTCAP": call.softcap is not None,

@@ -20,7 +20,7 @@ from vkattn.core.arrays import (
 )
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import forward_only, gradient_stand_in, torch_guarded
-from vkattn.dtypes import DEVICE_FLOATS, INT32, Q8_0, DType, HostArray, as_dtype, device_dtype
+from vkattn.dtypes import DEVICE_FLOATS, INT32, QUANTIZED, DType, HostArray, as_dtype, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.api import check_head_dim
 from vkattn.ops.cache.lengths import CacheLengths
@@ -42,7 +42,7 @@ class KVCache:
     Args:
         batch, kv_heads, head_dim: k is [batch, kv_heads, tokens, head_dim].
         value_dim: v's last axis; `head_dim` by default.
-        dtype: How tokens are stored: "float32", "float16", "bfloat16" or "q8_0".
+        dtype: How tokens are stored: "float32", "float16", "bfloat16", "q8_0" or "q4_0".
         capacity: The most tokens per item. Without it the cache doubles as needed, except in a replayed graph.
         layers: The number of stores, which share the lengths. More than one are filled by `extend` and `write`.
     """
@@ -67,7 +67,7 @@ class KVCache:
         check_head_dim(self.head_dim, "head_dim")
         check_head_dim(self.value_dim, "value_dim")
         stored = storage_dtype(dtype)
-        self.dtype = "q8_0" if stored == Q8_0 else stored.name
+        self.dtype = QUANTIZED.get(stored, stored.name)
         self._grows = capacity is None
         capacity = _FIRST_CAPACITY if capacity is None else integer("capacity", capacity, high=None)
         self.device = common_device(device, {})
@@ -234,8 +234,10 @@ class KVCache:
         They have the cache's dtype. Past the length of a shorter item, they may hold anything.
         """
         self._refuse_in_capture("read")
-        if self.dtype == "q8_0":
-            raise UnsupportedError('the tokens of a "q8_0" cache cannot be read back or copied; use a float dtype')
+        if self.dtype in QUANTIZED.values():
+            raise UnsupportedError(
+                f'the tokens of a "{self.dtype}" cache cannot be read back or copied; use a float dtype'
+            )
         with self.device.operation():
             self._lengths.raise_if_overflowed()
             longest = int(self._lengths.read().max())

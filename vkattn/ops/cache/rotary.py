@@ -10,7 +10,7 @@ from vkattn.core.arrays import Array, ArrayLike, common_device, resident, upload
 from vkattn.core.launch import specialize
 from vkattn.core.splitting import Axes
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import FLOAT32, FLOAT64, FORMATS, NO_FORMAT, Q8_0, DType, HostArray
+from vkattn.dtypes import FLOAT32, FLOAT64, FORMATS, NO_FORMAT, QUANTIZED, DType, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
 from vkattn.ops.cache.storage import Store
@@ -131,7 +131,7 @@ def _write_turned(
     """As `write`, but k is turned, and so is q [B,H,S,D], which is returned in `layout`."""
     device = k.device
     items, heads, tokens, head_dim = k.shape
-    staging, row = k_cache.dtype == Q8_0, round_up(head_dim, 8)
+    staging, row = k_cache.dtype in QUANTIZED, round_up(head_dim, 8)
     keys = Tensor.empty(device, (items, heads, tokens, row), FLOAT32) if staging else k_cache
     whole: dict[str, tuple[Tensor, Axes]] = {"key": (k, NEW), "key_cache": (keys, NEW if staging else STORED)}
     if not staging:

@@ -10,7 +10,7 @@ from vkattn.runtime.graph import Graph
 class Step:
     tokens: int | None = None  # None if there was no `extend`, or, in a capture, if it is outside the graph
     unwritten: frozenset[int] = frozenset()
-    has_reference: bool = False  # every item had enough tokens before it to fix a q8_0 cache's reference key
+    has_reference: bool = False  # every item had enough tokens before it to fix a quantized cache's reference key
     written: set[int] = field(default_factory=set)
 
     def lacks(self, layer: int) -> bool:

@@ -7,12 +7,13 @@ import numpy as np
 from vkattn.core.arguments import MOST_TOKENS
 from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor, dense_strides
-from vkattn.dtypes import DEVICE_FLOATS, FLOAT32, Q8_0, UINT32, DType, HostArray
+from vkattn.dtypes import DEVICE_FLOATS, FLOAT32, Q4_0, Q8_0, QUANTIZED, UINT32, DType, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.device import Device
 
 REFERENCE_SAMPLES = 16
+_BLOCK_BYTES = {Q8_0: 32 + 4, Q4_0: 16 + 4}  # the codes of 32 elements, and their scale
 
 
 def storage_dtype(dtype: Any) -> DType:
@@ -20,28 +21,28 @@ def storage_dtype(dtype: Any) -> DType:
         name = str(dtype).removeprefix("torch.") if not isinstance(dtype, type) else np.dtype(dtype).name
     except TypeError:
         name = ""
-    for stored in (*DEVICE_FLOATS, Q8_0):
-        if name.lower() == ("q8_0" if stored == Q8_0 else stored.name):
+    for stored in (*DEVICE_FLOATS, *QUANTIZED):
+        if name.lower() == QUANTIZED.get(stored, stored.name):
             return stored
-    raise InvalidArgumentError(f'dtype is {dtype!r}; use "float32", "float16", "bfloat16" or "q8_0"')
+    raise InvalidArgumentError(f'dtype is {dtype!r}; use "float32", "float16", "bfloat16", "q8_0" or "q4_0"')
 
 
 def row_size(head_dim: int, dtype: DType) -> int:
-    """The elements of one cached row, padded for wide reads. A q8_0 row is bytes: its codes, then fp32 scales."""
-    return round_up(ceil_div(head_dim, 32) * (32 + 4) if dtype == Q8_0 else head_dim, 8)
+    """The elements of one cached row, padded for wide reads. A quantized row is bytes: its codes, then fp32 scales."""
+    return round_up(ceil_div(head_dim, 32) * _BLOCK_BYTES[dtype] if dtype in QUANTIZED else head_dim, 8)
 
 
 def first_slots(rows: Tensor, slots: int, head_dim: int) -> Tensor:
-    """The first `slots` of stored keys or values as attention takes them: without padding, or as whole q8_0 rows."""
+    """The first `slots` of stored keys or values as attention takes them: without padding, or whole if quantized."""
     rows = rows.narrow(2, 0, slots)
-    return rows if rows.dtype == Q8_0 else rows.narrow(3, 0, head_dim)
+    return rows if rows.dtype in QUANTIZED else rows.narrow(3, 0, head_dim)
 
 
 class Store(NamedTuple):
     """One layer's memory. `k` and `v` are [items, kv_heads, slots, `row_size`].
 
-    A q8_0 cache stores its keys less `key_reference`, fp32 [items, kv_heads, 1, head_dim], which is chosen from the
-    exact `first_keys` (shaders/ops/cache/key_reference.comp).
+    A quantized cache stores its keys less `key_reference`, fp32 [items, kv_heads, 1, head_dim], which is chosen from
+    the exact `first_keys` (shaders/ops/cache/key_reference.comp).
     """
 
     k: Tensor
@@ -57,7 +58,7 @@ class Store(NamedTuple):
             _allocate(device, items, kv_heads, slots, row_size(size, dtype), dtype) for size in (head_dim, value_dim)
         )
         key_reference, first_keys = (
-            Tensor.empty(device, (items, kv_heads, keys, head_dim), FLOAT32) if dtype == Q8_0 else None
+            Tensor.empty(device, (items, kv_heads, keys, head_dim), FLOAT32) if dtype in QUANTIZED else None
             for keys in (1, REFERENCE_SAMPLES)
         )
         return Store(k, v, key_reference, first_keys)

@@ -8,7 +8,7 @@ from vkattn.core.copy import dense
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.splitting import Axes, Part, split
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.dtypes import FORMATS, INT32, Q8_0
+from vkattn.dtypes import FORMATS, INT32, QUANTIZED
 from vkattn.integers import ceil_div
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Kernel
@@ -70,7 +70,7 @@ def write(
             "CACHE_FORMAT": FORMATS[k_cache.dtype],
         },
     )
-    chunk = 32 if k_cache.dtype == Q8_0 else 8
+    chunk = 32 if k_cache.dtype in QUANTIZED else 8
     chunks = ceil_div(head_dim, chunk) + ceil_div(v.shape[3], chunk)
     shared = {"lengths": lengths, "counts": counts}
     push: dict[str, Scalar] = {"items": items, "new_tokens": tokens, "capacity": k_cache.shape[2]}
@@ -151,7 +151,8 @@ def _choose_reference(
     """Update the reference key of the items that still have fewer keys than it is chosen from."""
     items, heads, samples, head_dim = first_keys.shape
     _, most_heads, most_items = k.device.capabilities.limits.workgroup_count
-    kernel = specialize("key_reference", {"HEAD_DIM": head_dim, "SOURCE_FORMAT": FORMATS[k.dtype], "SAMPLES": samples})
+    formats = {"SOURCE_FORMAT": FORMATS[k.dtype], "CACHE_FORMAT": FORMATS[k_cache.dtype]}
+    kernel = specialize("key_reference", {"HEAD_DIM": head_dim, "SAMPLES": samples, **formats})
     whole = {"key": k, "key_cache": k_cache, "first_keys": first_keys, "reference": reference}
     whole = {name: array.narrow(2, 0, min(array.shape[2], samples)) for name, array in whole.items()}
 

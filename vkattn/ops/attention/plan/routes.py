@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vkattn.core.matrices import FragmentLayouts, matrix_shape
-from vkattn.dtypes import BFLOAT16, FLOAT16, Q8_0, DType
+from vkattn.dtypes import BFLOAT16, FLOAT16, QUANTIZED, DType
 from vkattn.ops.attention.plan import coopmat, portable
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
@@ -26,7 +26,7 @@ def attention_kernels(capabilities: Capabilities) -> tuple[str, ...]:
 
 def has_matrices_for(capabilities: Capabilities, q_dtype: DType, kv_dtype: DType) -> bool:
     """K and V become q's type on their way to the matrix units, so that must not cost them range or be finer."""
-    convertible = kv_dtype in (q_dtype, Q8_0) or q_dtype == BFLOAT16
+    convertible = kv_dtype in (q_dtype, *QUANTIZED) or q_dtype == BFLOAT16
     return convertible and matrix_shape(capabilities, q_dtype.name) is not None
 
 

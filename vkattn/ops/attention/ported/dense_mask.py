@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from vkattn.core.tensor import Tensor
-from vkattn.dtypes import FLOAT32, FORMATS, Q8_0
+from vkattn.dtypes import FLOAT32, FORMATS, QUANTIZED
 from vkattn.errors import UnsupportedError
 from vkattn.ops.attention.call import AttentionCall
 from vkattn.ports.mnn.grid import run
@@ -17,7 +17,7 @@ def refuse_options(call: AttentionCall, route: str, supported: Collection[str] =
     """Raise for the options that `dense_mask` cannot express, unless the route has `supported` them itself."""
     options = {
         "block_table": call.block_table,
-        "a q8_0 cache": call.k if call.k.dtype == Q8_0 else None,
+        f"a {QUANTIZED.get(call.k.dtype)} cache": QUANTIZED.get(call.k.dtype),
         "kv_lens": call.kv_lens,
         "softcap": call.softcap,
         "sinks": call.sinks,
