@@ -17,6 +17,16 @@ HALF = torch.tensor(0.5)
 PER_DISPATCH = 6
 
 
+@torch.library.custom_op("vkattn_tests::through_numpy", mutates_args=())
+def through_numpy(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(x.numpy() + 1)
+
+
+@torch.library.custom_op("vkattn_tests::affine", mutates_args=())
+def affine(x: torch.Tensor, factor: float, *, shift: int) -> torch.Tensor:
+    return x * factor + shift
+
+
 def assert_like_torch(device, functions, values):
     """A selector picks each function in turn, so that one pipeline serves several."""
     x, y = torch.broadcast_tensors(values[:, None], values)
@@ -80,12 +90,24 @@ def test_functions_of_integers(device):
     functions = {
         "trunc": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
         "floor": lambda x, y: torch.div(x, y, rounding_mode="floor") + 1000 * torch.remainder(x, y),
+        "composite": lambda x, y: torch.ops.prims.div(x, y) + affine(x, 0.5, shift=1) * affine(y, 0.25, shift=1),
         "true": lambda x, y: torch.div(x, y) + torch.reciprocal(x),
         "operators": lambda x, y: (two // x) + (two % y) + (two & x) + (two << y.abs().clamp(max=4)) + (two == y),
         "promotion": lambda x, y: torch.mul(x.half(), y),
         "casts": lambda x, y: (x / 2).long() + y.to(torch.bool).int() + torch.sign(x),
     }
     assert_like_torch(device, functions, INTS)
+
+
+def test_backward_raises_for_a_tensor_that_the_function_closes_over(device):
+    x, weight = torch.ones(2), torch.full((2,), 3.0, requires_grad=True)
+    weighted = vkattn.elementwise(lambda x: x * weight)
+    got = weighted(x, device=device)
+    assert got.tolist() == [3, 3]
+    with pytest.raises(vkattn.UnsupportedError, match="no backward pass"):
+        got.sum().backward()
+    with torch.no_grad():
+        assert not weighted(x, device=device).requires_grad
 
 
 def test_every_name_is_pytorchs():
@@ -99,7 +121,7 @@ def test_every_name_is_pytorchs():
     [
         (lambda x: torch.atan(x), "atan is unknown"),
         (lambda x: aten.cumsum.default(x, 0), "cumsum is unknown"),
-        (lambda x: torch.ops.prims.div(x, x), "prims.div is unknown"),
+        (lambda x: through_numpy(x), "vkattn_tests.through_numpy is unknown"),
         (lambda x: torch.max(x, 0), "max along an axis"),
         (lambda x: x.max(), "arguments of max"),
         (lambda x: x.add_(1), "in place"),

@@ -24,7 +24,7 @@ from vkattn.core.expressions.program import HeaderWord, Input, Program, assemble
 from vkattn.core.expressions.values import Number, Value, as_value, convert, is_number, number_word, value_dtype
 from vkattn.core.strided import MOST_ARRAYS, run_program
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.core.torch_calls import torch_guarded
+from vkattn.core.torch_calls import note_closed_over, torch_guarded
 from vkattn.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.runtime.device import Device
@@ -155,6 +155,7 @@ def apply(
             kinds.append(Kind(value_dtype(f"argument {position + 1}", array.dtype), True))
     traced = tracer(function, tuple(kinds))
     for each in traced.closed_over:
+        note_closed_over(each)
         operands.append(number_word(each)[0] if is_number(each) else as_array(each, "an array that the function uses"))
     arrays = {f"argument {place + 1}": each for place, each in enumerate(operands) if not isinstance(each, int)}
     shape = _common_shape([array.shape for array in arrays.values()])

@@ -7,6 +7,7 @@ its gradient for zero.
 import functools
 import sys
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from vkattn.core.host_arrays import is_torch
@@ -17,6 +18,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _NEVER_TORCH = frozenset({Tensor, type(None), bool, int, float, str})
+_trained: ContextVar[list[Any] | None] = ContextVar("trained", default=None)  # of the call that is running
 
 
 def torch_guarded(function: Callable[P, T], name: str | None = None) -> Callable[P, T]:
@@ -51,17 +53,29 @@ def forward_only(name: str, compute: Callable[[], Any], *inputs: object, readabl
         raise UnsupportedError(f"{name} cannot be traced: its result would become a constant; trace PyTorch's own")
     if any(_has_tangent(torch, tensor) for tensor in tensors):
         raise UnsupportedError(f"{name} has no forward-mode derivative: vkattn is for inference; use PyTorch's own")
-    trained = [tensor for tensor in tensors if tensor.requires_grad] if torch.is_grad_enabled() else []
-    if not trained:
+    if not torch.is_grad_enabled():
         return compute()
-    with torch.no_grad():
-        result = compute()
+    trained = [tensor for tensor in tensors if tensor.requires_grad]
+    token = _trained.set(trained)
+    try:
+        with torch.set_grad_enabled(not trained):
+            result = compute()
+    finally:
+        _trained.reset(token)
+    if not trained:
+        return result
     from vkattn.core.torch_results import with_failing_backward
 
     def finish(value: Any) -> Any:
         return with_failing_backward(name, value, trained, readable) if is_torch(value) else value
 
     return tuple(map(finish, result)) if isinstance(result, tuple) else finish(result)
+
+
+def note_closed_over(array: Any) -> None:
+    """An array that a traced function uses is an input of the running call too, which `forward_only` could not see."""
+    if getattr(array, "requires_grad", False) and (trained := _trained.get()) is not None:
+        trained.append(array)
 
 
 def gradient_stand_in(*inputs: Any) -> Any:

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from vkattn.core.expressions.program import HeaderWord, Node, Op, Step
+from vkattn.core.expressions.program import MOST_STEPS, HeaderWord, Node, Op, Step
 from vkattn.core.expressions.values import Value, as_value, convert, is_number, word_dtype
+from vkattn.core.expressions.vectors import Vector
 from vkattn.dtypes import INT32
 from vkattn.errors import InvalidIndexError, UnsupportedError
 
 
-class Row:
-    """A table that has some of its indices. Those of the other axes are None."""
+class Row(Vector):
+    """A table that has some of its indices. Those of the other axes are None. With one such axis, it is a vector."""
 
     def __init__(self, table: Any, indices: tuple[Node | None, ...]) -> None:
         self.table = table
         self.indices = indices
+
+    @property
+    def elements(self) -> Sequence[Value]:
+        shape = [size for size, index in zip(self.table_shape, self.indices, strict=True) if index is None]
+        if len(shape) > 1 or not 0 < shape[0] <= MOST_STEPS:
+            raise UnsupportedError(
+                f"the function works on a part of an array that has the shape {tuple(shape)}; index it down to one "
+                "element, or to a short row"
+            )
+        return [self[index] for index in range(shape[0])]
 
     def __getitem__(self, key: Any) -> Any:
         items = list(key) if isinstance(key, tuple) else [key]

@@ -19,6 +19,7 @@ from vkattn.core.expressions.lookups import load
 from vkattn.core.expressions.program import HeaderWord, Input, Node, Program, assemble, in_order
 from vkattn.core.expressions.values import Value, as_value, convert, is_number, number_word, word_dtype
 from vkattn.core.tensor import Tensor, dense_strides
+from vkattn.core.torch_calls import note_closed_over
 from vkattn.dtypes import BOOL, DEVICE_FLOATS, FLOAT32, INT32, DType, HostArray
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.runtime.device import Device
@@ -54,6 +55,8 @@ def trace_with_tables(name: str, function: Callable[..., Any], dtypes: Sequence[
     program = assemble(nodes, numbers | {word: places.index((id(word.table), word.axis)) for word in words})
 
     tables = {id(word.table): word.table for word in words}
+    for table in tables.values():
+        note_closed_over(table)
     stored = dict(zip(tables, map(_stored, tables.values()), strict=True))
     starts = dict(zip(tables, _starts(list(stored.values())), strict=True))
     header = tuple(starts[table] if axis is None else stored[table].shape[axis] for table, axis in places)
@@ -69,7 +72,14 @@ def _returned(name: str, function: Callable[..., Any], arguments: list[Value]) -
         pass
     except TypeError as error:
         raise InvalidArgumentError(f"{name} must take {len(arguments)} arguments: {error}") from None
-    returned = function(*arguments)
+    try:
+        returned = function(*arguments)
+    except TypeError as error:
+        if "numpy.dtype" not in str(error):
+            raise
+        raise UnsupportedError(
+            f"{name} gives PyTorch the dtype of a traced value, which is NumPy's; write torch.float32 or torch.int32"
+        ) from error
     if returned is None:
         raise InvalidArgumentError(f"{name} returns None; return its result")
     return as_value(returned)

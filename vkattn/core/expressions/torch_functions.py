@@ -4,8 +4,10 @@ One entry serves `torch.add`, `Tensor.add`, an operator on a tensor, and every o
 """
 
 import functools
+import importlib
 import inspect
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,11 +33,40 @@ def call_torch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     else:
         is_ours = namespace == "aten" or (namespace, name) == ("prims", "convert_element_type")
     if not is_ours:
-        raise unknown(f"{namespace}.{name}")
+        return _call_composite(f"{namespace}.{name}", function, args, kwargs)
     if name == "__getitem__":
         return look_up(*args)
     is_method = "Tensor" in getattr(function, "__qualname__", "").partition(".")[0] and namespace == module
     return (call_method if is_method else _call)(name, *args, **kwargs)
+
+
+def _call_composite(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A custom operator whose kernel is made of PyTorch's own."""
+    operands: Any = tuple(each.dtype if isinstance(each, Value) else (type(each), each) for each in args)
+    try:
+        kernel = _composite_kernel(getattr(function, "default", function), operands, **kwargs)
+    except Exception as error:  # the operator's own code runs
+        raise unknown(name) from error
+    return kernel(*(each for each in args if isinstance(each, Value)))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _composite_kernel(overload: Any, operands: tuple[Any, ...], /, **kwargs: Any) -> Any:
+    """Traced on fake tensors, which refuse any other kind of kernel. An operand is a dtype, or (type, constant)."""
+    torch = sys.modules["torch"]
+    proxies = importlib.import_module("torch.fx.experimental.proxy_tensor")
+
+    def kernel(*tensors: Any) -> Any:
+        left = iter(tensors)
+        args = [each[1] if isinstance(each, tuple) else next(left) for each in operands]
+        with torch._C.DisableTorchFunction():  # or the tracer's mode would call the operator, and not this kernel
+            return overload._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+    examples = [torch.empty((), dtype=getattr(torch, each.name)) for each in operands if not isinstance(each, tuple)]
+    module = proxies.make_fx(kernel, tracing_mode="fake")(*examples)
+    if any(node.target is overload for node in module.graph.nodes):
+        raise LookupError("its kernel calls the operator again")
+    return module.forward
 
 
 def call_method(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -161,6 +192,13 @@ def _new_full(input: Any, size: Sequence[int], fill_value: Any, *, dtype: Any = 
     return _full_like(input, fill_value, dtype=dtype)
 
 
+def _unsqueeze(input: Any, dim: int) -> Any:
+    """A value broadcasts against a row as it is."""
+    if dim not in (0, -1):
+        raise InvalidArgumentError(f"unsqueeze has dim={dim}, but a traced value has no axes; pass 0 or -1")
+    return as_value(input)
+
+
 def _nan_to_num(input: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
     x = as_value(input)
     if not x.is_float:
@@ -248,6 +286,7 @@ TORCH: dict[str, Function] = {
     "where": _where,
     "where_method": lambda input, condition, other: _where(condition, input, other),
     "masked_fill": lambda input, mask, value: where(mask, _full_like(input, value), input),
+    "unsqueeze": _unsqueeze,
     "full_like": _full_like,
     "zeros_like": functools.partial(_full_like, fill_value=0),
     "ones_like": functools.partial(_full_like, fill_value=1),

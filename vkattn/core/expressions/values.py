@@ -84,7 +84,13 @@ class Value(NDArrayOperatorsMixin):
             "mask_mod, first make it a Tensor with vkattn.to_device, or a PyTorch tensor"
         )
 
-    __float__ = __int__ = __index__ = __array__ = __len__ = __getitem__ = __round__ = _refuse_to_be_a_number
+    __float__ = __int__ = __index__ = __array__ = __len__ = __round__ = _refuse_to_be_a_number
+
+    def __getitem__(self, key: Any) -> Any:
+        """Only `x[None]` and `x[..., None]`: a value broadcasts against a row as it is."""
+        if not all(item is None or item is Ellipsis for item in (key if isinstance(key, tuple) else (key,))):
+            self._refuse_to_be_a_number()
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
