@@ -1,4 +1,4 @@
-"""A q8_0 cache keeps its accuracy when channels of the keys have a large constant part."""
+"""A quantized cache keeps its accuracy when channels of the keys have a large constant part."""
 
 from pathlib import Path
 
@@ -20,8 +20,8 @@ def biased(batch=2, keys=40, queries=1, dim=40, seed=0):
     return q, k + constants, v
 
 
-def new_cache(device, k, **options):
-    return vkattn.KVCache(*k.shape[:2], k.shape[3], dtype="q8_0", device=device, **options)
+def new_cache(device, k, dtype="q8_0", **options):
+    return vkattn.KVCache(*k.shape[:2], k.shape[3], dtype=dtype, device=device, **options)
 
 
 def assert_accurate(cache, q, k, v, **options):
@@ -117,9 +117,10 @@ def test_a_replayed_step_chooses_the_reference_again_after_a_reset(device):
 
 
 @pytest.mark.once
-def test_real_activations(device):
+@pytest.mark.parametrize(("dtype", "limit"), [("q8_0", 0.016), ("q4_0", 0.17)])
+def test_real_activations(device, dtype, limit):
     data = np.load(Path(__file__).parents[2] / "data" / "smollm2_prefill.npz")
-    cache = new_cache(device, data["k"])
+    cache = new_cache(device, data["k"], dtype)
     cache.append(data["k"], data["v"])
     got = cache.attend(data["q"].astype(FP32), scale=float(data["scale"]))
-    assert reference.relative_error(got, data["expected"]) < 0.016
+    assert reference.relative_error(got, data["expected"]) < limit
