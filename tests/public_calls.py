@@ -13,6 +13,18 @@ def filled_cache():
     return cache
 
 
+def through_pages():
+    """`write_pages` has no result, so a norm reads what it wrote."""
+    k_pool, v_pool = vkattn.zeros((2, 1, 2, 3, 8))
+    key, value = k_pool[0, 1, 2], v_pool[0, 0, 2]
+
+    def call(q, k, v, slots, layout="bhsd"):
+        vkattn.write_pages(k_pool, v_pool, k, v, slots, layout=layout)
+        return vkattn.layer_norm(q, key, value)
+
+    return call
+
+
 def public_calls():
     """{name: (function, keyword arguments)}. The first argument is a float array that the result depends on."""
     q, k, v = qkv(dtype=FP32)
@@ -24,6 +36,7 @@ def public_calls():
         "scaled_dot_product_attention": (vkattn.scaled_dot_product_attention, dict(query=q, key=k, value=v)),
         "merge_states": (vkattn.merge_states, dict(outputs=np.stack([q, -q]), lses=normal(2, 1, 2, 9))),
         "KVCache.attend": (filled_cache().attend, dict(q=q)),
+        "write_pages": (through_pages(), dict(q=q, k=k[0, :, 0][None], v=v[0, :, 0][None], slots=np.array([2]))),
         "linear": (vkattn.linear, dict(x=normal(1, 32), w=weight)),
         "multihead_attention": (vkattn.multihead_attention, dict(query=normal(4, 8), num_heads=1, **layer)),
         "rms_norm": (vkattn.rms_norm, dict(x=q, weight=normal(8))),
@@ -36,7 +49,7 @@ def public_calls():
 
 
 NAMES = (
-    *("attention", "scaled_dot_product_attention", "merge_states", "KVCache.attend", "linear"),
+    *("attention", "scaled_dot_product_attention", "merge_states", "KVCache.attend", "write_pages", "linear"),
     *("multihead_attention", "rms_norm", "layer_norm", "rope", "transpose_32", "qk_cross", "rearrange_q"),
 )
 

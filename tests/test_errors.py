@@ -60,6 +60,11 @@ CALLS = {
     "sample": lambda: (vkattn.sample, dict(logits=normal(2, 8))),
     "KVCache.extend": lambda: (vkattn.KVCache(1, 2, 8, capacity=64).extend, dict(tokens=1)),
     "KVCache.write": lambda: (extended_cache().write, dict(zip("qkv", qkv(queries=3, keys=3, dim=8), strict=True))),
+    "write_pages' pools": lambda: (
+        vkattn.write_pages,
+        dict(zip(("k_pool", "v_pool"), vkattn.zeros((2, 1, 1, 1, 8)), strict=True))
+        | dict(k=normal(1, 1, 8), v=normal(1, 1, 8), slots=[0]),
+    ),
     "to_device": lambda: (vkattn.to_device, dict(array=normal(2))),
     "empty": lambda: (vkattn.empty, dict(shape=2)),
     "concatenate": lambda: (vkattn.concatenate, dict(arrays=[normal(2)] * 2)),

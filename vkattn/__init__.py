@@ -24,6 +24,7 @@ from vkattn.ops.attention.api import attention
 from vkattn.ops.attention.merge import merge_states
 from vkattn.ops.attention.sdpa import scaled_dot_product_attention
 from vkattn.ops.cache.api import KVCache
+from vkattn.ops.cache.pages import write_pages
 from vkattn.ops.layers.embedding import embedding
 from vkattn.ops.layers.multihead import multihead_attention
 from vkattn.ops.layers.norms import layer_norm, rms_norm
@@ -69,5 +70,6 @@ __all__ = [
     "sample",
     "scaled_dot_product_attention",
     "to_device",
+    "write_pages",
     "zeros",
 ]

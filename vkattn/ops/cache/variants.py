@@ -7,4 +7,5 @@ VARIANTS: tuple[Variant, ...] = (
     Variant("append_rotary", "ops/cache/append_rotary.comp"),
     Variant("extend", "ops/cache/extend.comp"),
     Variant("key_reference", "ops/cache/key_reference.comp"),
+    Variant("write_pages", "ops/cache/write_pages.comp"),
 )
