@@ -16,6 +16,7 @@ from vkattn import reference
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, has_matrices_for
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+HELPERS = {"merge", "pack_tables", "work_list", "mask_tiles"}  # the kernels that serve every fused one
 
 
 def normal(*shape, dtype=FP32, seed=0):
@@ -74,7 +75,7 @@ def run(device, kernel, q, k, v, **options):
     out = vkattn.to_device(np.full(shape, np.nan, q.dtype), device)
     with device.profile() as profile:
         _, lse = vkattn.attention(q, k, v, out=out, return_lse=True, kernel=kernel, device=device, **options)
-    assert kernels_in(profile) - {"merge", "pack_tables"} == {kernel}
+    assert kernels_in(profile) - HELPERS == {kernel}
     return out.numpy(), lse
 
 

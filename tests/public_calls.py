@@ -30,9 +30,11 @@ def public_calls():
     q, k, v = qkv(dtype=FP32)
     weight = vkattn.QuantizedWeight.from_bytes(random_blocks("Q8_0", 8, 32), (8, 32), "Q8_0")
     layer = dict.fromkeys(("q_weight", "k_weight", "v_weight", "out_weight"), np.eye(8, dtype=FP32))
+    packed = dict(k=normal(9, 1, 8), v=normal(9, 1, 8, seed=1), cu_seqlens_q=np.array([0, 4, 9]))
     kernels = vkattn.kernels
     return {
         "attention": (vkattn.attention, dict(q=q, k=k, v=v)),
+        "attention_varlen": (vkattn.attention_varlen, dict(q=normal(9, 2, 8), **packed)),
         "scaled_dot_product_attention": (vkattn.scaled_dot_product_attention, dict(query=q, key=k, value=v)),
         "merge_states": (vkattn.merge_states, dict(outputs=np.stack([q, -q]), lses=normal(2, 1, 2, 9))),
         "KVCache.attend": (filled_cache().attend, dict(q=q)),
@@ -49,7 +51,8 @@ def public_calls():
 
 
 NAMES = (
-    *("attention", "scaled_dot_product_attention", "merge_states", "KVCache.attend", "write_pages", "linear"),
+    *("attention", "attention_varlen", "scaled_dot_product_attention", "merge_states"),
+    *("KVCache.attend", "write_pages", "linear"),
     *("multihead_attention", "rms_norm", "layer_norm", "rope", "transpose_32", "qk_cross", "rearrange_q"),
 )
 

@@ -133,7 +133,9 @@ def test_the_kernels_page_has_every_kernel():
     assert [stem for stem in stems if f"`{stem}" not in read("docs/kernels.md")] == []
 
 
-@pytest.mark.parametrize("name", ["attention", "merge_states", "KVCache", "linear", "Device", *TENSORS, *LAYERS])
+@pytest.mark.parametrize(
+    "name", ["attention", "attention_varlen", "merge_states", "KVCache", "linear", "Device", *TENSORS, *LAYERS]
+)
 def test_the_api_page_has_the_real_signature(name):
     page = "docs/layers.md" if name in LAYERS else "docs/tensors.md" if name in TENSORS else "docs/api.md"
     written = re.search(rf"[`\n]{name}(\(.+?\))(`|\n```|\n\w)", prose_and_signatures(page), re.S)[1]

@@ -23,6 +23,7 @@ from vkattn.errors import (
 from vkattn.ops.attention.api import attention
 from vkattn.ops.attention.merge import merge_states
 from vkattn.ops.attention.sdpa import scaled_dot_product_attention
+from vkattn.ops.attention.varlen import attention_varlen
 from vkattn.ops.cache.api import KVCache
 from vkattn.ops.cache.pages import write_pages
 from vkattn.ops.layers.embedding import embedding
@@ -54,6 +55,7 @@ __all__ = [
     "UnsupportedError",
     "VkattnError",
     "attention",
+    "attention_varlen",
     "concatenate",
     "default_device",
     "devices",

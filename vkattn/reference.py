@@ -1,5 +1,7 @@
 """Attention in NumPy and float64, written to be plainly right. It checks results, and never supplies one."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,8 @@ def attention(
     sinks: Any = None,
     alibi_slopes: Any = None,
     block_table: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     layout: str = "bhsd",
     return_lse: bool = False,
 ) -> Any:
@@ -55,16 +59,21 @@ def attention(
     ahead = np.arange(keys) - (first + np.arange(queries)[:, None])  # j − p
 
     scores = q @ k.swapaxes(2, 3) * (head_dim**-0.5 if scale is None else scale)
+    indices = np.ix_(*map(np.arange, scores.shape))
+    if score_mod is not None:
+        scores = np.broadcast_to(score_mod(scores, *indices), scores.shape)
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
     visible = np.arange(keys) < lengths
+    if mask_mod is not None:
+        visible = visible & np.asarray(mask_mod(*indices), bool)
     for term in (bias, mask):
         if term is not None and np.asarray(term).dtype == np.bool_:
             visible = visible & term
         elif term is not None:
             scores = scores + np.asarray(term).astype(np.float64)
     if alibi_slopes is not None:
-        scores = scores - np.asarray(alibi_slopes).astype(np.float64)[:, None, None] * np.abs(ahead)
+        scores = scores - np.asarray(alibi_slopes).astype(np.float64)[..., None, None] * np.abs(ahead)
     left, right = window or (None, None)
     if causal:
         visible = visible & (ahead <= 0)
@@ -84,3 +93,40 @@ def attention(
     if layout == "bshd":
         out = out.swapaxes(1, 2)
     return (out, (top + np.log(total))[..., 0]) if return_lse else out
+
+
+def attention_varlen(
+    q: HostArray,
+    k: HostArray,
+    v: HostArray,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any = None,
+    *,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """What `vkattn.attention_varlen` computes: `attention` of each sequence alone."""
+    key_starts = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    out, lse = np.zeros((*q.shape[:2], v.shape[-1])), np.full(q.shape[1::-1], -np.inf)
+    for item, (start, end) in enumerate(itertools.pairwise(cu_seqlens_q)):
+        own = _options_of_item(options, item)
+        if own.get("block_table") is None:
+            keys, values = (x[None, key_starts[item] : key_starts[item + 1]] for x in (k, v))
+        else:
+            keys, values = (x if layout == "bshd" else x.swapaxes(1, 2) for x in (k, v))
+        result, logs = attention(q[None, start:end], keys, values, **own, layout="bshd", return_lse=True)
+        out[start:end], lse[:, start:end] = result[0], logs[0]
+    return (out, lse) if return_lse else out
+
+
+def _options_of_item(options: dict[str, Any], item: int) -> dict[str, Any]:
+    own = dict(options)
+    for name, axes in (("q_offset", 1), ("kv_lens", 1), ("alibi_slopes", 2), ("block_table", 2)):
+        if np.ndim(options.get(name, 0)) == axes:
+            own[name] = np.asarray(options[name])[item : item + 1]
+    if score_mod := options.get("score_mod"):
+        own["score_mod"] = lambda score, b, *rest: score_mod(score, b + item, *rest)
+    if mask_mod := options.get("mask_mod"):
+        own["mask_mod"] = lambda b, *rest: mask_mod(b + item, *rest)
+    return own

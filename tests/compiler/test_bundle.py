@@ -24,8 +24,8 @@ def test_committed_spirv_is_fresh(monkeypatch):
     assert {file.parent.name for file in SPIRV_DIR.glob("*/*")} == GROUPS.keys()
 
 
-def test_committed_spirv_is_under_5_mb():
-    assert 0 < sum(path.stat().st_size for path in SPIRV_DIR.rglob("*") if path.is_file()) < 5_000_000
+def test_committed_spirv_is_under_8_mb():
+    assert 0 < sum(path.stat().st_size for path in SPIRV_DIR.rglob("*") if path.is_file()) < 8_000_000
 
 
 def test_every_variant_follows_the_dispatchers_rules():

@@ -21,7 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_CALLS = 256
-_MOST_DISPATCHES = 4  # a call with more runs for long, and must not hold all its scratch memory at once
+_MOST_DISPATCHES = 8  # a call with more runs for long, and must not hold all its scratch memory at once
 _SCALARS = frozenset({type(None), bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64})
 
 
@@ -63,7 +63,7 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
 
 
 def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Hashable:
-    """None unless each argument is a scalar, a dtype, a tuple of them, `device` or its tensor. Fills `buffers`."""
+    """None unless each argument is a constant, `device`, its tensor or a tuple of them. Fills `buffers`."""
     parts: list[object] = []
     for value in arguments:
         if value is None:
@@ -76,11 +76,11 @@ def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) 
             parts.append((value.shape, value.strides, value.offset, value.dtype, buffer.requested, index))
         elif kind in _SCALARS:
             parts.append((kind, value))  # 1, 1.0 and True are equal, but not equally welcome
-        elif isinstance(value, np.dtype):
-            parts.append((np.dtype, value))
+        elif isinstance(value, np.dtype | frozenset):
+            parts.append((kind, value))
         elif value is device:
             parts.append(Device)
-        elif kind is tuple and (inner := _signature(device, value, buffers)) is not None:
+        elif isinstance(value, tuple) and (inner := _signature(device, value, buffers)) is not None:
             parts.append((kind, inner))
         else:
             return None

@@ -89,9 +89,9 @@ struct Slot {
 Slot slot_of(int key_index) {
     if (HAS_LEFT_BOUND) key_index = max(key_index, visible_keys(row_at(first_row)).x);
     key_index = min(key_index, keys_end - 1);
-    if (PAGE_SIZE == 0) return Slot(item, uint(key_index), true);
+    if (PAGE_SIZE == 0) return Slot(item, uint(key_origin + key_index), true);
     uint page = uint(clamp(page_of(key_index), 0, parameters.pages - 1));
-    return Slot(page, uint(p.first_key + key_index) % max(PAGE_SIZE, 1), is_bound(key_index));
+    return Slot(page, uint(first_key + key_index) % max(PAGE_SIZE, 1), is_bound(key_index));
 }
 
 const uint KV_UNIT = 1 + 7 * uint(KV_IN_CHUNKS);

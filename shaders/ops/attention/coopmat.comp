@@ -5,6 +5,7 @@
 #version 450
 // Coherent loads cannot be moved past a barrier, so the driver issues each prefetch where it is written.
 #define KV_ACCESS workgroupcoherent readonly
+#define PROGRAM_FIRST_ID 40
 #include "matrix_problem.glsl"
 #include "matrix_tiles.glsl"
 
@@ -19,7 +20,7 @@ const float FAST_PATH_MAX_SCORE = 4096;  // beyond it, rounding row_max × log2(
 const float FAST_PATH_MAX_SCALE = 1e38;  // beyond it, scale × log2(e) would overflow
 
 uint block_row(uint r) { return gl_SubgroupID * SUBGROUP_ROWS + r * M; }
-bool fast_path_allowed() { return HAS_FAST_PATH && !scores_are_modified(); }
+bool fast_path_allowed() { return HAS_FAST_PATH && !masks_every_tile(); }
 
 #include "matrix_softmax.glsl"
 #include "matrix_result.glsl"
@@ -76,8 +77,9 @@ vec2 mask_range(int tile) {
     return range;
 }
 
-// The last tile from `tile` back that the padding mask does not hide whole, or else the first.
+// The last tile from `tile` back that no mask hides whole, or else the first.
 int skip_hidden(int tile) {
+    tile = previous_shown(tile);
     if (HAS_PADDING_MASK) while (tile > keys_begin && subgroupAll(mask_range(tile).y < LOWEST)) tile -= STEP;
     return tile;
 }
@@ -87,7 +89,7 @@ shared int leave_fast_path_after, overflowed_tile;
 #define FLAG_TILE(flag, tile) atomicStore(flag, tile, gl_ScopeWorkgroup, 0, 0)
 
 // Both kinds of step take a tile whose K is staged and whose V is fetched, and leave the next tile so.
-// They return whether row_max and the padding mask let the next tile take the fast path.
+// They return whether row_max and the masks let the next tile take the fast path.
 bool general_step(int tile, float accumulated) {
     int next = max(tile - STEP, keys_begin);
     vec2 next_mask = mask_range(next);
@@ -95,28 +97,29 @@ bool general_step(int tile, float accumulated) {
     stage_values();
     fetch_keys(next, false);
     barrier();
-    softmax_general_path(tile, fast_path_allowed(), accumulated);
+    float least_rescale = softmax_general_path(tile, fast_path_allowed(), accumulated);
     multiply_values();
     stage_keys();
     fetch_values(next, false);
     float largest_max = abs(p.scale) < FAST_PATH_MAX_SCALE ? 0 : FAST_PATH_MAX_SCORE;
     REPEAT(row, ROW_TILES * LANE_ROWS) largest_max = max(largest_max, abs(row_max[row]));
-    if (fast_path_allowed() && !(largest_max < FAST_PATH_MAX_SCORE && next_mask == vec2(0))) {
-        FLAG_TILE(leave_fast_path_after, tile);
-    }
+    // Where scores have just risen by more than the fast path takes, as up a slope of ALiBi's, they may well again.
+    bool is_settled = largest_max < FAST_PATH_MAX_SCORE && least_rescale > 1 / PROB_CAP;
+    if (fast_path_allowed() && !(is_settled && next_mask == vec2(0))) FLAG_TILE(leave_fast_path_after, tile);
     barrier();
-    return fast_path_allowed() && leave_fast_path_after != tile;
+    return fast_path_allowed() && leave_fast_path_after != tile && is_open(next);
 }
 
 // If P `overflowed` PROB_CAP, general_step must redo the tile to add the excess.
 bool fast_step(int tile, out bool overflowed) {
     int next = max(tile - STEP, keys_begin);
     vec2 next_mask = mask_range(next);
+    bool next_is_open = is_open(next);
     multiply_keys();
     stage_values();
     fetch_keys(next, true);
     barrier();
-    softmax_fast_path();
+    softmax_fast_path(tile);
     float total = tile_sum[0];
     REPEAT(row, ROW_TILES * LANE_ROWS) if (row > 0) total += tile_sum[row];
     multiply_values();
@@ -128,7 +131,7 @@ bool fast_step(int tile, out bool overflowed) {
     barrier();
     overflowed = overflowed_tile == tile;
     REPEAT(row, ROW_TILES * LANE_ROWS) row_sum[row] += overflowed ? 0 : tile_sum[row];
-    return !overflowed && !(HAS_PADDING_MASK && leave_fast_path_after == tile);
+    return !overflowed && next_is_open && !(HAS_PADDING_MASK && leave_fast_path_after == tile);
 }
 
 void walk_tiles() {
@@ -166,7 +169,7 @@ void walk_tiles() {
 }
 
 void main() {
-    find_work();
+    if (!find_work()) return;
     locate_lane();
     begin_softmax();
     if (keys_begin < keys_end) walk_tiles();

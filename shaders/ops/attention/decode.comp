@@ -3,6 +3,7 @@
 // each read. Q and the accumulators stay in registers; only partial dot products and P pass through shared memory.
 // The accumulators are rescaled only when a score passes row_max by RESCALE_THRESHOLD. The grid is problem.glsl's.
 #version 450
+#define PROGRAM_FIRST_ID 27
 #include "problem.glsl"
 #include "masking.glsl"
 #include "chunks.glsl"
@@ -102,7 +103,8 @@ void softmax(RowTerms terms, int tile) {
             product = quad == 0 ? four : product + four;
         }
         product.xy += product.zw;
-        float score = score_of(product.x + product.y, terms, tile + int(thread_index(i) / BLOCK_ROWS));
+        int key_index = tile + int(thread_index(i) / BLOCK_ROWS);
+        float score = score_of(product.x + product.y, in_span(terms, key_index), key_index, true);
         scores[thread_index(i)] = score;
         probs[thread_index(i)] = prob_of(score, row_max);
         if (score - row_max > RESCALE_THRESHOLD) atomicMax(rescale_tile, tile);
@@ -134,7 +136,7 @@ void store_rows() {
         float total = 0;
         REPEAT(i, summers / BLOCK_ROWS) total += scores[i * BLOCK_ROWS + gl_LocalInvocationID.x];
         Row row = row_at(first_row + gl_LocalInvocationID.x);
-        bool writer = first_column == 0 && first_row + gl_LocalInvocationID.x < p.rows;
+        bool writer = first_column == 0 && first_row + gl_LocalInvocationID.x < end_row;
         row_factors[gl_LocalInvocationID.x] = finish_row(row, result_start(row, split), row_max, total, writer);
     }
     if (PARTIAL && keys_begin >= keys_end) return;  // the merge skips a part whose sum is 0
@@ -151,7 +153,7 @@ void store_rows() {
                 uint at = key_group * SLICE_COLUMNS + column;
                 pair += vec2(partial_sums[at], partial_sums[at + 1]);
             }
-            if (first_row + r < p.rows) {
+            if (first_row + r < end_row) {
                 uint start = result_start(row_at(first_row + r), split);
                 store_pair(start, first_column + column, normalized(pair, row_factors[r]));
             }
@@ -161,7 +163,7 @@ void store_rows() {
 }
 
 void main() {
-    find_work();
+    if (!find_work()) return;
     if (gl_LocalInvocationID.x == 0) rescale_tile = -1;
     REPEAT(i, BLOCK_ROWS * THREAD_VALUE_CHUNKS * 2) acc[i] = vec4(0);
     row_max = LOWEST;
@@ -174,8 +176,9 @@ void main() {
         multiply_keys();
     }
     RowTerms terms = terms_of(row_at(first_row + gl_LocalInvocationID.x % BLOCK_ROWS));
-    [[dont_unroll]] for (int tile = keys_begin; tile < keys_end; tile += int(TILE_KEYS)) {
-        find_slots(tile + int(TILE_KEYS));
+    [[dont_unroll]] for (int tile = keys_begin, next; tile < keys_end; tile = next) {
+        next = next_shown(tile + int(TILE_KEYS));
+        find_slots(next);
         fetch_keys();
         softmax(terms, tile);
         multiply_values();

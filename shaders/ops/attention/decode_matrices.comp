@@ -5,6 +5,7 @@
 // permutation as K, and the result's columns are put back in order when they are stored (channel_at).
 // Each subgroup takes keys of its own, and their results are merged at the end.
 #version 450
+#define PROGRAM_FIRST_ID 39
 #include "matrix_problem.glsl"
 
 // The layout of a B operand, in the form of LANE_BITS and ELEMENT_BITS. The masks mark the bits of an element's row
@@ -196,7 +197,7 @@ void merge_subgroups() {
 
 void store_rows() {
     const uint pairs = SLICE_COLUMNS / 2;
-    for (uint i = gl_LocalInvocationID.x; i < min(BLOCK_ROWS, p.rows - first_row) * pairs; i += THREADS) {
+    for (uint i = gl_LocalInvocationID.x; i < min(BLOCK_ROWS, end_row - first_row) * pairs; i += THREADS) {
         uint r = i / pairs, column = i % pairs * 2;
         Row row = row_at(first_row + r);
         uint start = result_start(row, split);
@@ -208,7 +209,7 @@ void store_rows() {
 }
 
 void main() {
-    find_work();
+    if (!find_work()) return;
     locate_lane();
     begin_softmax();
     for (uint i = gl_LocalInvocationID.x; i < merged_acc.length(); i += THREADS) merged_acc[i] = 0;
@@ -218,11 +219,12 @@ void main() {
         fetch_values(tile);
         load_queries();
         [[dont_unroll]] do {
+            int next = next_shown(tile + int(TILE_KEYS));
             multiply_keys();
-            fetch_keys(tile + int(TILE_KEYS));
+            fetch_keys(next);
             softmax_general_path(subgroup_tile(tile), false, 0);
             multiply_values();
-            tile += int(TILE_KEYS);
+            tile = next;
             fetch_values(tile);
         } while (tile < keys_end);
     }

@@ -1,28 +1,38 @@
-// From the product q·k to a score: scale, softcap, bias, masks and ALiBi. Include problem.glsl first.
+// From the product q·k to a score: scale, score_mod, softcap, bias, masks and ALiBi. Include problem.glsl first.
+#include "score_mod.glsl"
 
 const bool HAS_MASK = MASK_FORMAT != FORMAT_NONE;
 const bool HAS_BIAS = BIAS_FORMAT != FORMAT_NONE;
 const bool HAS_ALIBI = PLACE_OF(TABLE_SLOPES) != ABSENT;
 // Without these, the score of a visible key is just the scaled product.
-bool scores_are_modified() {
-    return HAS_SOFTCAP || HAS_ALIBI || HAS_BIAS || PART_OF_POOL || (HAS_MASK && !MASK_IS_PER_KEY);
-}
+bool has_score_terms() { return HAS_SCORE_MOD || HAS_SOFTCAP || HAS_ALIBI || HAS_BIAS; }
+// With these, nothing tells ahead of time whether a tile hides keys.
+bool masks_every_tile() { return PART_OF_POOL || (HAS_MASK && !MASK_IS_PER_KEY); }
 
 // What a row's scores have in common.
 struct RowTerms {
+    Row row;
     ivec2 visible;
     int position;
     float offset, slope;
     uint mask_start, bias_start;
+    uvec2 shown;  // a mask_mod's bits, once `in_span` has set them
 };
 
 uint start_in(uvec4 strides, Row row) { return row.item * strides.x + row.head * strides.y + row.query * strides.z; }
 
 RowTerms terms_of(Row row) {
-    return RowTerms(visible_keys(row), position_of(row), HAS_OFFSETS && HAS_SOFTCAP ? score_offset(row) : 0,
-                    HAS_ALIBI ? bounded_slope(table_float(TABLE_SLOPES, row.head)) : 0,
+    float slope = HAS_ALIBI ? table_float(TABLE_SLOPES, row.item * parameters.slopes_batch + row.head) : 0;
+    return RowTerms(row, visible_keys(row), position_of(row), offsets_each_score() ? score_offset(row) : 0,
+                    HAS_ALIBI ? bounded_slope(slope) : 0,
                     HAS_MASK ? p.side0_offset + start_in(parameters.mask_strides, row) : 0,
-                    HAS_BIAS ? p.side1_offset + start_in(parameters.bias_strides, row) : 0);
+                    HAS_BIAS ? p.side1_offset + start_in(parameters.bias_strides, row) : 0, uvec2(0));
+}
+
+// The terms for the keys that share a span with this one.
+RowTerms in_span(RowTerms terms, int key_index) {
+    if (HAS_MASK_TILES) terms.shown = mask_bits(terms.row, key_index);
+    return terms;
 }
 
 // The mask as a term of the score.
@@ -38,21 +48,25 @@ float scaled(float product) {
     return score;
 }
 
-float score_of(float product, RowTerms terms, int key_index) {
+// A tile is not `masked` if it is known to be open, and all its keys to be visible.
+float score_of(float product, RowTerms terms, int key_index, bool masked) {
     float score = scaled(product);
     bool hidden = key_index >= terms.visible.y || (HAS_LEFT_BOUND && key_index < terms.visible.x);
+    hidden = masked && (hidden || (HAS_MASK_TILES && !is_shown(terms.shown, key_index)));
+    if (offsets_each_score()) score += terms.offset;
+    score = score_mod(score, terms.row, key_index);
     if (HAS_SOFTCAP) {
-        precise float capped = softcapped(HAS_OFFSETS ? score + terms.offset : score, p.softcap);
+        precise float capped = softcapped(score, p.softcap);
         score = capped;
     }
-    const bool has_float_mask = HAS_MASK && MASK_FORMAT != FORMAT_BOOL;
+    bool has_float_mask = masked && HAS_MASK && MASK_FORMAT != FORMAT_BOOL;
     float bias = 0, mask = 0;
     if (HAS_BIAS) {
-        uint index = terms.bias_start + uint(min(key_index, key_count - 1)) * parameters.bias_strides.w;
-        bias = LOAD_ELEMENT(side1, BIAS_FORMAT, index);
+        uint index = uint(masked ? min(key_index, key_count - 1) : key_index);
+        bias = LOAD_ELEMENT(side1, BIAS_FORMAT, terms.bias_start + index * parameters.bias_strides.w);
         hidden = hidden || bias < LOWEST;
     }
-    if (HAS_MASK) {
+    if (masked && HAS_MASK) {
         mask = mask_term(terms.mask_start, key_index);
         hidden = hidden || mask < LOWEST;
     }

@@ -28,7 +28,7 @@ void store_rows(uint r) {
     uint staged_at = gl_SubgroupID * M * RESULT_STRIDE;
     REPEAT(h, LANE_ROWS) {
         uint index = first_row + block_row(r) + matrix_row(h);
-        bool writer = index < p.rows && first_column == 0 && first_column_of_lane == 0;
+        bool writer = index < end_row && first_column == 0 && first_column_of_lane == 0;
         float total = reduce_row_sum(row_sum[r * LANE_ROWS + h]);
         Row row = row_at(index);
         float factor = finish_row(row, result_start(row, split), row_max[r * LANE_ROWS + h], total, writer);
@@ -44,7 +44,7 @@ void store_rows(uint r) {
             uint place = pass * SUBGROUP + gl_SubgroupInvocationID;
             uint index = first_row + block_row(r) + place / width, column = (batch * width + place % width) * 8;
             uint at = staged_at + place / width * RESULT_STRIDE + place % width * 2;
-            if (place < M * width && index < p.rows && column < SLICE_COLUMNS && first_column + column < VALUE_DIM) {
+            if (place < M * width && index < end_row && column < SLICE_COLUMNS && first_column + column < VALUE_DIM) {
                 store_chunk(result_start(row_at(index), split), first_column + column, uintBitsToFloat(tiles[at]),
                             uintBitsToFloat(tiles[at + 1]), row_factor[gl_SubgroupID * M + place / width]);
             }

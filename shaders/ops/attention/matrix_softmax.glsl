@@ -23,16 +23,22 @@ void begin_softmax() {
     }
 }
 
+RowTerms lane_terms(uint r, uint h) { return terms_of(row_at(first_row + block_row(r) + matrix_row(h))); }
+
 // The fast path, for a tile with no masking: P against row_max as it stands. It needs no reduction across lanes and
 // no rescaling, so P·V can follow Q·Kᵀ at once. P is clamped to PROB_CAP, but tile_sum is not, and so shows
 // afterwards whether any was clamped.
-void softmax_fast_path() {
+void softmax_fast_path(int tile) {
     REPEAT(c, SCORE_TILES) REPEAT(r, ROW_TILES) {
         begin_reading(qk[r * SCORE_TILES + c]);
         float uncapped[ELEMENTS];
         REPEAT(e, ELEMENTS) {
             uint row = r * LANE_ROWS + lane_row_of(e);
-            uncapped[e] = exp2(fma(read_element(qk[r * SCORE_TILES + c], e), p.scale * LOG2_E, row_max[row] * -LOG2_E));
+            float score = read_element(qk[r * SCORE_TILES + c], e);
+            if (has_score_terms()) {
+                score = score_of(score, lane_terms(r, lane_row_of(e)), tile + int(c * N + matrix_column(e)), false);
+            }
+            uncapped[e] = exp2(fma(score, has_score_terms() ? LOG2_E : p.scale * LOG2_E, row_max[row] * -LOG2_E));
             tile_sum[row] = c == 0 && element_flat_index(e) % N == 0 ? uncapped[e] : tile_sum[row] + uncapped[e];
         }
         REPEAT(e, ELEMENTS) {
@@ -49,12 +55,14 @@ void softmax_fast_path() {
 // It also redoes a tile that overflowed on the fast path. That has already added min(P, PROB_CAP)·V, so the caller
 // passes PROB_CAP as `accumulated`, and only the excess of P over it is added now. Otherwise `accumulated` is 0.
 // `may_redo` must fold to a constant: at a real branch, a driver may copy every matrix to other registers.
-void softmax_general_path(int tile, bool may_redo, float accumulated) {
+// Returns the least factor by which a row that had seen a key was rescaled.
+float softmax_general_path(int tile, bool may_redo, float accumulated) {
+    float least_rescale = 1;
     REPEAT(r, ROW_TILES) {
         RowTerms terms[LANE_ROWS];
         float scores[SCORE_TILES * ELEMENTS], new_max[LANE_ROWS], rescale[LANE_ROWS];
         REPEAT(h, LANE_ROWS) {
-            terms[h] = terms_of(row_at(first_row + block_row(r) + matrix_row(h)));
+            terms[h] = in_span(lane_terms(r, h), tile);
             new_max[h] = row_max[r * LANE_ROWS + h];
             rescale[h] = 1;
         }
@@ -63,7 +71,7 @@ void softmax_general_path(int tile, bool may_redo, float accumulated) {
             REPEAT(e, ELEMENTS) {
                 uint h = lane_row_of(e);
                 float product = read_element(qk[r * SCORE_TILES + c], e);
-                scores[c * ELEMENTS + e] = score_of(product, terms[h], tile + int(c * N + matrix_column(e)));
+                scores[c * ELEMENTS + e] = score_of(product, terms[h], tile + int(c * N + matrix_column(e)), true);
                 new_max[h] = max(new_max[h], scores[c * ELEMENTS + e]);
             }
         }
@@ -71,6 +79,7 @@ void softmax_general_path(int tile, bool may_redo, float accumulated) {
             uint row = r * LANE_ROWS + h;
             new_max[h] = reduce_row_max(new_max[h]);
             rescale[h] = prob_of(row_max[row], new_max[h]);
+            if (row_max[row] != LOWEST) least_rescale = min(least_rescale, rescale[h]);
             row_max[row] = new_max[h];
             row_sum[row] *= rescale[h];
         }
@@ -89,4 +98,5 @@ void softmax_general_path(int tile, bool may_redo, float accumulated) {
             }
         }
     }
+    return least_rescale;
 }

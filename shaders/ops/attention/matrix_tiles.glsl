@@ -43,13 +43,15 @@ uint loader_index(uint i, uint j, uint stride) {
 #define EACH_LOADER_ROW(i) REPEAT(i, ROW_PASSES) if ((i + 1) * ROWS_AT_ONCE <= TILE_KEYS || loader_row(i) < TILE_KEYS)
 bool loads_below(uint pass, uint count) { return (pass + 1) * LOADERS_PER_ROW <= count || loader_vector(pass) < count; }
 
+Slot first_slot(int tile, uint pass) { return Slot(item, key_origin + tile + pass * ROWS_AT_ONCE, true); }
+
 // A `whole` tile has no key past the end, so most of its addresses are common to all invocations.
 void fetch_keys(int tile, bool whole) {
     EACH_LOADER_ROW(i) {
         Slot slot = slot_of(tile + int(loader_row(i)));
         uint start = key_start(slot);
         if (whole && PAGE_SIZE == 0) {
-            start = key_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.key_row / KV_UNIT);
+            start = key_start(first_slot(tile, i)) + loader_row(0) * (p.key_row / KV_UNIT);
         }
         DEPTH_LOOP(j, KEY_PASSES) {
             fetched_keys[i * KEY_PASSES + j] = loads_below(j, KEY_CHUNKS) ? key_chunk(start, loader_vector(j)) : ZEROS;
@@ -62,7 +64,7 @@ void fetch_values(int tile, bool whole) {
         Slot slot = slot_of(tile + int(loader_row(i)));
         uint start = value_start(slot);
         if (whole && PAGE_SIZE == 0) {
-            start = value_start(Slot(item, tile + i * ROWS_AT_ONCE, true)) + loader_row(0) * (p.value_row / KV_UNIT);
+            start = value_start(first_slot(tile, i)) + loader_row(0) * (p.value_row / KV_UNIT);
         }
         REPEAT(j, VALUE_PASSES) if (loads_below(j, VALUE_VECTORS)) {
             fetched_values[i * VALUE_PASSES + j] =

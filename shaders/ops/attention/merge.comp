@@ -1,5 +1,6 @@
 // Merges a row's partial results over disjoint keys (split-KV). THREADS_PER_QUAD invocations share a quad, which is
-// four columns, and take the parts in turn. Grid: (queries × slices of columns, heads, items).
+// four columns, and take the parts in turn. Grid: (queries × slices of columns, heads, items), or
+// with a work list (its entries × slices, heads, 1).
 #version 450
 #include "common.glsl"
 
@@ -8,7 +9,8 @@ layout(push_constant) uniform Problem {
     uint result_offset, result_batch, result_head, result_row;
     uint lse_offset, lse_batch, lse_head;
     uint sinks_offset;
-    uint parts;
+    uint list_offset, first_entry;
+    uint parts;  // with a work list, of each split
 } p;
 
 #include "result.glsl"
@@ -16,9 +18,14 @@ layout(push_constant) uniform Problem {
 layout(constant_id = 8) const uint THREADS_PER_QUAD = 16;
 layout(constant_id = 9) const uint PARTS_IN_FLIGHT = 4;
 layout(constant_id = 10) const bool FROM_LSE = false;  // the parts are finished results, with their LSE as row_max
+layout(constant_id = 11) const bool IS_LISTED = false;
 
 layout(binding = 2) readonly buffer Sinks { float sinks[]; };
 layout(binding = 3) readonly buffer Partials { vec4 partials[]; };
+layout(binding = 4) readonly buffer List { uint list[]; };
+
+uint work_word(uint index) { return list[p.list_offset + index]; }
+#include "work_list.glsl"
 
 float sink_of(Row row) { return sinks[p.sinks_offset + row.head]; }
 uint lse_index(Row row) { return row.item * p.lse_batch + row.head * p.lse_head + row.query; }
@@ -51,19 +58,27 @@ void main() {
     Row row = Row(gl_WorkGroupID.z, gl_WorkGroupID.y, gl_WorkGroupID.x / SLICES);
     uint quad_thread = gl_LocalInvocationID.x / QUADS;
     uint quad = gl_WorkGroupID.x % SLICES * QUADS + gl_LocalInvocationID.x % QUADS;
-    uint first = (p.partials_offset + row.item * p.partials_batch + row.head * p.partials_head +
-                  row.query * p.partials_row) / 4;
+    uint parts = p.parts, start = row.item * p.partials_batch + row.query * p.partials_row;
+    if (IS_LISTED) {
+        uvec2 entry = work_entry(p.first_entry + row.query);
+        if (entry.x == 0) return;
+        Sequence sequence = sequence_at(entry.x);
+        row = Row(sequence.item, row.head, sequence.first_query + entry.y);
+        parts *= sequence.splits;
+        start = record_of(sequence, row.query, 0) * p.partials_row;
+    }
+    uint first = (p.partials_offset + row.head * p.partials_head + start) / 4;
 
-    for (uint part = quad_thread; part < p.parts; part += THREADS_PER_QUAD * PARTS_IN_FLIGHT) {
+    for (uint part = quad_thread; part < parts; part += THREADS_PER_QUAD * PARTS_IN_FLIGHT) {
         vec4 values[PARTS_IN_FLIGHT];
         vec2 stats[PARTS_IN_FLIGHT];
         float new_max = row_max;
         REPEAT(i, PARTS_IN_FLIGHT) {
-            uint record = first + min(part + i * THREADS_PER_QUAD, p.parts - 1) * (RECORD / 4);
+            uint record = first + min(part + i * THREADS_PER_QUAD, parts - 1) * (RECORD / 4);
             values[i] = partials[record + min(quad, RECORD_VALUES / 4 - 1)];
             stats[i] = partials[record + RECORD_VALUES / 4].xy;
             if (FROM_LSE) stats[i].y = stats[i].x < LOWEST ? 0 : 1;
-            if (part + i * THREADS_PER_QUAD >= p.parts) stats[i].y = 0;
+            if (part + i * THREADS_PER_QUAD >= parts) stats[i].y = 0;
             new_max = max(new_max, stats[i].x);
         }
         update_row_max(new_max);
@@ -85,6 +100,5 @@ void main() {
             add_part(shared_acc[other * QUADS + gl_LocalInvocationID.x], shared_max[other], shared_sum[other]);
         }
     }
-    uint start = result_start(row, 0);
-    store_quad(start, quad * 4, acc, finish_row(row, start, row_max, row_sum, quad == 0));
+    store_quad(row_start(row), quad * 4, acc, finish_row(row, row_start(row), row_max, row_sum, quad == 0));
 }

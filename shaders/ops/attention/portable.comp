@@ -3,6 +3,7 @@
 // An invocation has THREAD_ROWS rows, and takes their keys and their quads (four columns) in turn with the others of
 // its THREADS_PER_ROW. The grid is problem.glsl's.
 #version 450
+#define PROGRAM_FIRST_ID 29
 #include "problem.glsl"
 #include "masking.glsl"
 #include "chunks.glsl"
@@ -138,14 +139,16 @@ void share_along_rows(float own[THREAD_ROWS]) {
 }
 
 void softmax(int tile) {
-    if (!scores_are_modified() && !HAS_MASK && tile_is_visible(first_row, first_row + BLOCK_ROWS - 1, tile)) {
+    bool may_be_plain = !has_score_terms() && !masks_every_tile() && !HAS_MASK;
+    if (may_be_plain && tile_is_visible(first_row, first_row + BLOCK_ROWS - 1, tile) && is_open(tile)) {
         REPEAT(i, THREAD_ROWS * THREAD_KEYS) scores[i] = scaled(scores[i]);
     } else {
         REPEAT(r, THREAD_ROWS) {
             RowTerms terms = terms_of(row_at(first_row + thread_row(r)));
             REPEAT(c, THREAD_KEYS) {
                 int key_index = tile + int(c * THREADS_PER_ROW + row_thread());
-                scores[r * THREAD_KEYS + c] = score_of(scores[r * THREAD_KEYS + c], terms, key_index);
+                if (c * THREADS_PER_ROW % 64 == 0) terms = in_span(terms, key_index);
+                scores[r * THREAD_KEYS + c] = score_of(scores[r * THREAD_KEYS + c], terms, key_index, true);
             }
         }
     }
@@ -177,7 +180,7 @@ void store_rows() {
     REPEAT(quad, ROW_QUADS) {
         vec4 totals = vec4(0);
         REPEAT(other, THREADS_PER_ROW) totals += probs[probs_start(quad) + other];
-        REPEAT(i, 4) if (first_row + thread_row(quad * 4 + i) < p.rows) {
+        REPEAT(i, 4) if (first_row + thread_row(quad * 4 + i) < end_row) {
             uint r = quad * 4 + i;
             Row row = row_at(first_row + thread_row(r));
             uint start = result_start(row, split);
@@ -190,14 +193,14 @@ void store_rows() {
 }
 
 void main() {
-    find_work();
+    if (!find_work()) return;
     REPEAT(i, THREAD_ROWS * THREAD_QUADS) acc[i] = vec4(0);
     REPEAT(r, THREAD_ROWS) {
         row_max[r] = LOWEST;
         row_sum[r] = 0;
     }
     if (keys_begin < keys_end) fetch_depth_step(keys_begin, 0);
-    [[dont_unroll]] for (int tile = keys_begin; tile < keys_end; tile += int(TILE_KEYS)) {
+    [[dont_unroll]] for (int tile = keys_begin; tile < keys_end;) {
         REPEAT(i, THREAD_ROWS * THREAD_KEYS) scores[i] = 0;
         [[dont_unroll]] for (uint step = 0; step < DEPTH_STEPS; step++) {
             stage_depth_step();
@@ -211,7 +214,8 @@ void main() {
             if (step + 1 < KEY_STEPS) fetch_key_step(tile + int((step + 1) * STEP_KEYS));
             multiply_key_step();
         }
-        fetch_depth_step(tile + int(TILE_KEYS), 0);
+        tile = next_shown(tile + int(TILE_KEYS));
+        fetch_depth_step(tile, 0);
     }
     store_rows();
 }

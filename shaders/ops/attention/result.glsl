@@ -29,9 +29,8 @@ float sink_of(Row row);
 uint lse_index(Row row);
 float true_row_max(Row row, float row_max);  // with anything that was left out of all the row's scores
 
-uint result_start(Row row, uint split) {
-    return p.result_offset + row.item * p.result_batch + row.head * p.result_head + row.query * p.result_row +
-           (PARTIAL ? split * RECORD : 0);
+uint row_start(Row row) {
+    return p.result_offset + row.item * p.result_batch + row.head * p.result_head + row.query * p.result_row;
 }
 
 // The factor that turns the row's accumulator into what is stored. One invocation per row is the `writer`.

@@ -40,7 +40,7 @@ BAD = [
     *(("^window ", {"window": value}) for value in (3, (3,), (-1, 0), (1.0, 2), (1, 2, 3), "ab")),
     *(("^softcap ", {"softcap": value}) for value in (0, -1.0, np.inf, np.nan, "1", True)),
     *(("^sinks ", {"sinks": value}) for value in (1.0, np.ones(2), np.ones(4, bool))),
-    ("^alibi_slopes ", {"alibi_slopes": np.ones((2, 4))}),
+    ("^alibi_slopes ", {"alibi_slopes": np.ones((3, 4))}),
     *(("^layout ", {"layout": value}) for value in ("bhds", None, np.array(["bhsd", "bshd"]))),
     ("^return_lse ", {"return_lse": "yes"}),
     *(("^kernel ", {"kernel": value}) for value in ("flash", None, ["auto"], np.array(["auto", "auto"]))),

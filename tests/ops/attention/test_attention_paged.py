@@ -70,7 +70,7 @@ def test_a_wrong_entry_on_the_device_reads_nothing_outside_the_pool(device, fuse
         ("^block_table has shape", {"block_table": [[0, 1]]}),
         ("^kv_lens is missing", {"kv_lens": None}),
         ("^kv_lens holds 33", {"kv_lens": [33, 1]}),
-        *(("^k has pages", dict(zip("kv", qkv(3, keys=size)[1:], strict=True))) for size in (8, 24)),
+        ("^k has pages", dict(zip("kv", qkv(3, keys=0)[1:], strict=True))),
         ("^k is a pool of no pages", dict(zip("kv", qkv(0, keys=16)[1:], strict=True))),
     ],
 )

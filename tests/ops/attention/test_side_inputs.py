@@ -75,7 +75,7 @@ def test_a_cache_and_linear_in_eight_buffers(make_device, dtype):
 
 @pytest.mark.parametrize("shader", ["coopmat.fp16", "portable", "decode", "decode.fp16"])
 def test_the_push_constants_have_room(shader):
-    assert max(member.offset for member in load_module(shader).push_constants) + 4 <= 128 - 16
+    assert max(member.offset for member in load_module(shader).push_constants) + 4 <= 128 - 12
 
 
 @pytest.mark.once

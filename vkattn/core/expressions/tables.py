@@ -68,8 +68,8 @@ def _returned(name: str, function: Callable[..., Any], arguments: list[Value]) -
         raise InvalidArgumentError(f"{name} is {type(function).__name__}; pass a function")
     try:
         inspect.signature(function).bind(*arguments)
-    except ValueError:  # a built-in, which will check them itself
-        pass
+    except ValueError:  # a built-in that does not tell its arguments
+        raise InvalidArgumentError(f"{name} is {function!r}; pass a function of {len(arguments)} arguments") from None
     except TypeError as error:
         raise InvalidArgumentError(f"{name} must take {len(arguments)} arguments: {error}") from None
     try:

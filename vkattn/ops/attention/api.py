@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arguments import check_size, flag, head_major, integer_array, one_of, result_device
+from vkattn.core.arguments import check_size, flag, float_array, head_major, one_of, result_device
 from vkattn.core.arrays import (
     Array,
     ArrayLike,
@@ -15,17 +15,18 @@ from vkattn.core.arrays import (
     resident,
     result_tensor,
 )
-from vkattn.core.tensor import Shape, Tensor
+from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32, device_dtype
-from vkattn.errors import InvalidArgumentError, UnsupportedError
+from vkattn.errors import InvalidArgumentError
 from vkattn.ops.attention import routing
 from vkattn.ops.attention.arguments import Options, check_options
+from vkattn.ops.attention.functions import Traced, UserFunction, traced
+from vkattn.ops.attention.keywords import refuse_keywords
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, ROUTES
+from vkattn.ops.attention.shapes import check_pages, check_qkv, check_table
 
-MOST_HEAD_DIM = 576
 KERNELS = ("auto", *ROUTES)
-_SMALLEST_PAGE = 16
 
 
 def attention(
@@ -44,11 +45,14 @@ def attention(
     sinks: ArrayLike = None,
     alibi_slopes: ArrayLike = None,
     block_table: ArrayLike = None,
+    score_mod: UserFunction = None,
+    mask_mod: UserFunction = None,
     layout: str = "bhsd",
     return_lse: bool = False,
     out: ArrayLike = None,
     kernel: str = "auto",
     device: DeviceLike | None = None,
+    **unknown: object,
 ) -> Any:
     """softmax(scale · q kᵀ + terms) v, with fp32 sums.
 
@@ -69,9 +73,13 @@ def attention(
         window: (left, right) keeps the keys from position − left to position + right. None is no bound.
         softcap: c turns a scaled score s into c·tanh(s/c), before anything is added.
         sinks: [H]: one more logit per head in the denominator, with no value.
-        alibi_slopes: [H]: adds −slope·|position − key| to the scores.
-        block_table: Integers [B, pages per item]. k and v are then pools [pages,Hk,page_size,D], page_size is a power
-            of two from 16, and `kv_lens` is required.
+        alibi_slopes: [H] or [B,H]: adds −slope·|position − key| to the scores.
+        block_table: Integers [B, pages per item]. k and v are then pools [pages,Hk,page_size,D], which may be of
+            another dtype than q, and `kv_lens` is required.
+        score_mod: FlexAttention's `score_mod(score, b, h, q_idx, kv_idx)`, on operators and the functions of NumPy or
+            PyTorch. It gets the scaled product, before the other options. `q_idx` counts from 0.
+        mask_mod: Likewise `mask_mod(b, h, q_idx, kv_idx)`, which is True for a visible key. Tiles of keys that it
+            hides whole are skipped.
         layout: "bshd" swaps the two middle axes of q, k, v and the result, and of nothing else.
         return_lse: Return (result, lse), lse being the log of the softmax's denominator: float32 [B,H,Lq].
         out: Receives the result, and is returned. It must not overlap an input.
@@ -79,8 +87,10 @@ def attention(
             the same answer or raises `UnsupportedError`.
         device: By default that of the `Tensor`s, or else `default_device()`.
     """
+    if unknown:
+        refuse_keywords("attention", unknown)
     arrays = (q, k, v, mask, bias, q_offset, kv_lens, sinks, alibi_slopes, block_table, out)
-    settings = (causal, scale, window, softcap, layout, return_lse, kernel, device)
+    settings = (causal, scale, window, softcap, layout, return_lse, kernel, device, traced(score_mod, mask_mod))
     if is_fused(kernel) and isinstance(q, Tensor):
         with q.device.operation():
             return prepared.call(q.device, _guarded_attention, *arrays, *settings)
@@ -107,11 +117,19 @@ def _attention(
     return_lse: bool,
     kernel: str,
     device: DeviceLike | None,
+    functions: Traced | None,
 ) -> Any:
     like = q
-    q, k, v = (head_major(value, name, layout) for name, value in (("q", q), ("k", k), ("v", v)))
-    _check_shapes(q, k, v, layout, paged=block_table is not None)
-    table = None if block_table is None else _check_table(block_table, q.shape[0], k.shape, kv_lens)
+    given = {name: float_array(name, value) for name, value in (("q", q), ("k", k), ("v", v))}
+    if given["q"].ndim == 3:
+        raise InvalidArgumentError(
+            f"q has shape {given['q'].shape}; it needs four axes. For packed [tokens, heads, head size] call "
+            "vkattn.attention_varlen, and for [heads, tokens, head size] add an axis of items with q[None]"
+        )
+    q, k, v = (head_major(array, name, layout) for name, array in given.items())
+    shown = 'q is {}, k {} and v {} in layout "{}"'.format(*(array.shape for array in given.values()), layout)
+    check_qkv(q, k, v, shown, paged=block_table is not None)
+    table = None if block_table is None else check_table(block_table, q.shape[0], k.shape, kv_lens)
     keys = k.shape[2] * (1 if table is None else table.shape[1])
     options = check_options(
         (*q.shape[:3], keys),
@@ -126,10 +144,11 @@ def _attention(
         softcap=softcap,
         sinks=sinks,
         alibi_slopes=alibi_slopes,
+        functions=functions,
     )
     options.block_table = table
     if isinstance(table, np.ndarray):
-        _check_pages(table, options.kv_lens, k.shape)
+        check_pages(table, options.kv_lens, k.shape)
     return run_checked(like, q, k, v, v.shape[3], keys, options, layout, return_lse, out, kernel, device)
 
 
@@ -175,64 +194,3 @@ def run_checked(
 def is_fused(kernel: str) -> bool:
     """Whether `kernel`, which is checked here, leads to a fused kernel and not to a ported one."""
     return one_of("kernel", kernel, KERNELS) == "auto" or kernel in FUSED_ROUTES
-
-
-def check_head_dim(size: int, name: str) -> None:
-    if size < 1:
-        raise InvalidArgumentError(f"{name} has a head size of {size}; it must be at least 1")
-    if size > MOST_HEAD_DIM:
-        raise UnsupportedError(f"{name} has a head size of {size:,}; the most is {MOST_HEAD_DIM}")
-
-
-def _check_shapes(q: Array, k: Array, v: Array, layout: str, *, paged: bool) -> None:
-    def shown(array: Array) -> Shape:
-        return array.shape if layout == "bhsd" else tuple(array.shape[axis] for axis in (0, 2, 1, 3))
-
-    for name, array in (("k", k), ("v", v)):
-        if array.dtype != q.dtype:
-            raise InvalidArgumentError(f"{name} is {array.dtype} and q is {q.dtype}; convert them to one dtype")
-    problem = None
-    if k.shape[3] != q.shape[3]:
-        problem = "k and q need the same head size"
-    elif v.shape[:3] != k.shape[:3]:
-        problem = "v and k must agree on all but the last axis"
-    elif not paged and k.shape[0] != q.shape[0]:
-        problem = "k and q need the same batch size"
-    elif q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
-        problem = f"k's {k.shape[1]} heads must divide q's {q.shape[1]}"
-    if problem:
-        raise InvalidArgumentError(f'{problem}: q is {shown(q)}, k {shown(k)} and v {shown(v)} in layout "{layout}"')
-    check_head_dim(q.shape[3], "q")
-    check_head_dim(v.shape[3], "v")
-
-
-def _check_table(block_table: ArrayLike, batch: int, pool: Shape, kv_lens: ArrayLike) -> Array:
-    table = integer_array("block_table", block_table)
-    pages, _, page_size, _ = pool
-    if table.ndim != 2 or table.shape[0] != batch:
-        raise InvalidArgumentError(f"block_table has shape {table.shape}; it needs one row for each of {batch} items")
-    if kv_lens is None:
-        raise InvalidArgumentError("kv_lens is missing; with block_table, pass each item's number of keys")
-    if page_size < _SMALLEST_PAGE or page_size & (page_size - 1):
-        raise InvalidArgumentError(f"k has pages of {page_size} tokens; with block_table, use a power of two from 16")
-    if pages == 0:
-        raise InvalidArgumentError("k is a pool of no pages; with block_table it needs at least one")
-    return table
-
-
-def _check_pages(table: Any, kv_lens: Array | None, pool: Shape) -> None:
-    """Entries past an item's length are never read, so they may be padding such as −1."""
-    pages, _, page_size, _ = pool
-    if table.size > 2**31:
-        raise UnsupportedError(f"block_table has {table.size:,} entries; the most is {2**31:,}")
-    wrong = (table < 0) | (table >= pages)
-    if wrong.any() and kv_lens is not None:
-        if isinstance(kv_lens, np.ndarray):
-            wrong &= np.arange(table.shape[1]) * page_size < kv_lens[:, None]
-        elif kv_lens.device.capturing is None:
-            wrong &= np.arange(table.shape[1]) * page_size < kv_lens.numpy()[:, None]
-    if wrong.any():
-        item, entry = np.argwhere(wrong)[0]
-        raise InvalidArgumentError(
-            f"block_table[{item}, {entry}] is {table[item, entry]}; the pool has the pages 0 to {pages - 1}"
-        )

@@ -18,9 +18,11 @@ from vkattn.core.arguments import (
 from vkattn.core.arrays import Array, ArrayLike, as_array, resident, saturated, unexpanded, upload
 from vkattn.core.copy import dense
 from vkattn.core.tensor import Shape, Tensor
-from vkattn.dtypes import BOOL, FLOAT32, FLOAT32_MAX, HOST_FLOATS, INT32
+from vkattn.dtypes import BOOL, FLOAT32, FLOAT32_MAX, HOST_FLOATS, INT32, DType
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.functions import Traced, on_device
+from vkattn.runtime.device import Device
 
 _LEAST_SOFTCAP = 2.0**-120  # that the shaders can divide by; scores this small all weigh the same
 
@@ -39,12 +41,13 @@ class Options:
     softcap: float | None
     sinks: Array | None
     alibi_slopes: Array | None
+    functions: Traced
     block_table: Array | None = None
     key_reference: Tensor | None = None
 
     def arrays(self) -> dict[str, object]:
         names = ("mask", "bias", "q_offset", "kv_lens", "sinks", "alibi_slopes", "block_table")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | self.functions.arrays()
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, keys: int) -> AttentionCall:
         device, scores = q.device, (*q.shape[:3], keys)
@@ -54,10 +57,8 @@ class Options:
                 array = saturated(unexpanded(array, dense_rows=False))
             return None if array is None else resident(array, device, name, dense_rows=False).broadcast_to(scores)
 
-        def table(array: Array | None, name: str, dtype: Any) -> Tensor | None:
-            if isinstance(array, np.ndarray):
-                return upload(saturated(array).astype(dtype), device, name)
-            return None if array is None else dense(array, dtype)
+        def table(array: Array | None, name: str, dtype: DType) -> Tensor | None:
+            return small_table(array, device, name, dtype)
 
         return AttentionCall(
             device,
@@ -78,7 +79,15 @@ class Options:
             table(self.alibi_slopes, "alibi_slopes", FLOAT32),
             table(self.block_table, "block_table", INT32),
             self.key_reference,
+            on_device(self.functions.score_mod, device),
+            on_device(self.functions.mask_mod, device),
         )
+
+
+def small_table(array: Array | None, device: Device, name: str, dtype: DType) -> Tensor | None:
+    if isinstance(array, np.ndarray):
+        return upload(saturated(array).astype(dtype), device, name)
+    return None if array is None else dense(array, dtype)
 
 
 def check_options(
@@ -95,6 +104,7 @@ def check_options(
     softcap: float | None = None,
     sinks: ArrayLike = None,
     alibi_slopes: ArrayLike = None,
+    functions: Traced | None = None,
 ) -> Options:
     """`scores` is [B,H,Lq,Lk]."""
     batch, heads, queries, keys = scores
@@ -110,7 +120,8 @@ def check_options(
         window=(None, None) if window is None else _window(window),
         softcap=None if softcap is None else _softcap(softcap),
         sinks=None if sinks is None else _per_head(sinks, "sinks", heads),
-        alibi_slopes=None if alibi_slopes is None else _per_head(alibi_slopes, "alibi_slopes", heads),
+        alibi_slopes=None if alibi_slopes is None else _per_head(alibi_slopes, "alibi_slopes", heads, batch),
+        functions=functions or Traced(None, None),
     )
 
 
@@ -143,10 +154,14 @@ def _term(value: ArrayLike, name: str, scores: Shape) -> Array:
     return array
 
 
-def _per_head(value: ArrayLike, name: str, heads: int) -> Array:
+def _per_head(value: ArrayLike, name: str, heads: int, batch: int | None = None) -> Array:
+    """With `batch`, each item may also have its own."""
     array = as_array(value, name)
-    if array.shape != (heads,):
-        raise InvalidArgumentError(f"{name} has shape {array.shape}; pass one number for each of the {heads} heads")
+    if array.shape not in ((heads,), (batch, heads)):
+        either = "" if batch is None else f", or {(batch, heads)} for each item's own"
+        raise InvalidArgumentError(
+            f"{name} has shape {array.shape}; pass one number for each of the {heads} heads{either}"
+        )
     if array.dtype == BOOL or (isinstance(array, Tensor) and array.dtype not in HOST_FLOATS):
         raise InvalidArgumentError(f"{name} is {array.dtype}; pass floats")
     return array

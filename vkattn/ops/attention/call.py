@@ -3,8 +3,21 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vkattn.core.tensor import Tensor
+from vkattn.core.tensor import Shape, Tensor
+from vkattn.ops.attention.functions import Function
+from vkattn.ops.attention.plan.work_list import ListShape
 from vkattn.runtime.device import Device
+
+
+class Packing(NamedTuple):
+    """Sequences that lie end to end in the call's one item. Its tables have an entry for each sequence."""
+
+    q_starts: Tensor | None  # int32 [sequences + 1]
+    key_starts: Tensor | None  # likewise; None with pages
+    sequences: int
+    queries: int  # before the call was cut
+    lengths: range  # the numbers of queries, but for 0, that a sequence may have
+    likely_keys: int  # about the most keys of a sequence; it only guides how work is divided
 
 
 @dataclass(slots=True)
@@ -26,9 +39,13 @@ class AttentionCall:
     window: tuple[int | None, int | None] = (None, None)
     softcap: float | None = None
     sinks: Tensor | None = None  # fp32 [H]
-    alibi_slopes: Tensor | None = None  # fp32 [H]
+    alibi_slopes: Tensor | None = None  # fp32 [H] or [B,H]
     block_table: Tensor | None = None  # int32 [B, pages per item]
     key_reference: Tensor | None = None  # fp32 [B,Hk,1,D]; k holds the keys less this
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
+    packing: Packing | None = None
+    origin: Shape = (0, 0, 0)  # the first item, head and query, as counted in the user's call
     # Of the first query, less what `q_offset` or `kv_lens` add on the device. A large call is cut into parts.
     position: int = 0
 
@@ -50,3 +67,9 @@ class KeyPiece(NamedTuple):
     splits: int
     first_page: int = 0
     pages: int = 0
+
+
+class WorkList(NamedTuple):
+    words: Tensor
+    shape: ListShape
+    has_single_tokens: bool  # and no longer sequences

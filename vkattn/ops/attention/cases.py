@@ -12,6 +12,7 @@ from vkattn.dtypes import DEVICE_FLOATS, FLOAT16, FLOAT32, DType
 from vkattn.ops.attention.api import attention
 from vkattn.ops.attention.merge import merge_states
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, attention_kernels, has_matrices_for
+from vkattn.ops.attention.varlen import attention_varlen
 from vkattn.ports.mnn.plan import LONG_PREFILL_FROM
 from vkattn.reference import TOLERANCES
 from vkattn.runtime.device import Device
@@ -34,6 +35,8 @@ def cases(device: Device) -> Iterator[Case]:
         yield Case(kernel, f"{dtype.name}, options", limit, partial(_options, route, dtype))
         if route in FUSED_ROUTES:
             yield Case(kernel, f"{dtype.name}, pages", limit, partial(_pages, route, dtype))
+            for each in dtypes if route == "decode" else dtypes[:1]:
+                yield Case(kernel, f"{each.name}, packed, functions", TOLERANCES[each], partial(_packed, route, each))
             if route == "decode" and has_matrices_for(capabilities, FLOAT16, FLOAT16):  # its other form
                 yield Case(kernel, "float16, pages", TOLERANCES[FLOAT16], partial(_pages, route, FLOAT16))
         elif route == "staged":  # it has a pipeline for each
@@ -74,6 +77,17 @@ def _pages(route: str, dtype: DType, device: Device) -> Pairs:
     table = np.array([[7, 2, 9, 0, 4], [3, 8, 1, 6, 5]])
     options: dict[str, Any] = dict(block_table=table, kv_lens=[75, 33], causal=True)
     return [(attention(*qkv, **options, kernel=route, device=device), reference.attention(*qkv, **options))]
+
+
+def _packed(route: str, dtype: DType, device: Device) -> Pairs:
+    queries, keys = [0, 1, 1, 4, 5] if route == "decode" else [0, 1, 1, 41, 60], [0, 90, 95, 170, 189]
+    q, k, v = normal(dtype, (queries[-1], _HEADS, 16), *[(keys[-1], _KV_HEADS, 16)] * 2)
+    options: dict[str, Any] = dict(
+        score_mod=lambda score, b, h, q_idx, kv_idx: score + (kv_idx - q_idx) / (8 + h),
+        mask_mod=lambda b, h, q_idx, kv_idx: (kv_idx < 70) | (kv_idx % 3 == b),
+    )
+    got = attention_varlen(q, k, v, queries, keys, **options, kernel=route, device=device)
+    return [(got, reference.attention_varlen(q, k, v, queries, keys, **options))]
 
 
 def _merge(dtype: DType, device: Device) -> Pairs:

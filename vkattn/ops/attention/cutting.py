@@ -28,6 +28,9 @@ def cut(
         def cut_along(array: Tensor | None, *axes: int) -> Tensor | None:
             return None if array is None else part.of(array, axes)
 
+        slopes = call.alibi_slopes
+        if slopes is not None:
+            slopes = part.of(slopes, (ITEMS, HEADS)[-slopes.ndim :])
         return dataclasses.replace(
             call,
             q=part.of(call.q),
@@ -41,8 +44,9 @@ def cut(
             kv_lens=cut_along(call.kv_lens, ITEMS),
             block_table=cut_along(call.block_table, ITEMS),
             sinks=cut_along(call.sinks, HEADS),
-            alibi_slopes=cut_along(call.alibi_slopes, HEADS),
+            alibi_slopes=slopes,
             key_reference=cut_along(call.key_reference, ITEMS, HEADS),
+            origin=part.origin,
             position=call.position + part.origin[QUERIES],
         )
 

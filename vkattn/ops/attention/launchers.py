@@ -7,11 +7,13 @@ from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FORMATS, NO_FORMAT, QUANTIZED
 from vkattn.integers import ceil_div, round_up
-from vkattn.ops.attention.call import AttentionCall, KeyPiece
+from vkattn.ops.attention.call import AttentionCall, KeyPiece, WorkList
+from vkattn.ops.attention.mask_tiles import mask_tiles
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.ops.attention.side_inputs import side_inputs, used_strides
 
 UNBOUNDED = 2**30  # a side of a window that no distance reaches
+_L2_ELEMENTS = 1 << 24  # of K and V; about what a large GPU's L2 cache holds
 
 
 def record_floats(value_dim: int) -> int:
@@ -40,10 +42,38 @@ def _result_constants(
     }
 
 
+def window_bounds(call: AttentionCall) -> dict[str, int]:
+    sides = zip(("window_left", "window_right"), call.bounds, strict=True)
+    return {name: UNBOUNDED if side is None else min(side, UNBOUNDED) for name, side in sides}
+
+
+def _section_heads(call: AttentionCall, tiling: AttentionTiling, keys: int, work_list: WorkList | None) -> int:
+    """How many heads take their longest blocks first together: as many as have their K and V in L2 at once."""
+    items, heads, queries, head_dim = call.q.shape
+    kv_heads, right = call.k.shape[1], call.bounds[1]
+    if work_list is None:
+        blocks_differ = call.mask_mod is not None or (right is not None and right < keys)
+        if queries * heads // kv_heads <= tiling.rows or not blocks_differ:
+            return 1
+    elif work_list.has_single_tokens:  # no two workgroups read the same keys
+        return kv_heads
+    return min(max(_L2_ELEMENTS // (head_dim + call.out.shape[3]) // max(keys, 1), 1), items * kv_heads)
+
+
 def launch_fused(
-    call: AttentionCall, tiling: AttentionTiling, piece: KeyPiece, partials: Tensor | None, *, loops: int, work: int
+    call: AttentionCall,
+    tiling: AttentionTiling,
+    piece: KeyPiece,
+    partials: Tensor | None,
+    *,
+    loops: int,
+    work: int,
+    work_list: WorkList | None = None,
 ) -> None:
-    """One dispatch: into `partials`, [B,H,Lq,splits × record], or else straight into the call's outputs."""
+    """One dispatch: into `partials`, or else straight into the call's outputs.
+
+    `partials` is [B,H,Lq,splits × record], or with a work list [1,H,its records,record].
+    """
     q, k, v, mask, bias = call.q, call.k, call.v, call.mask, call.bias
     items, heads, queries, head_dim = q.shape
     value_dim = call.out.shape[3]
@@ -53,9 +83,10 @@ def launch_fused(
         k, v = k.narrow(2, piece.first_key, piece.keys), v.narrow(2, piece.first_key, piece.keys)
     result, lse, sinks = (call.out, call.lse, call.sinks) if partials is None else (partials, None, None)
     group = heads // k.shape[1]
-    left, right = call.bounds
-    from_lengths = call.q_offset is None and call.kv_lens is not None
-    side = side_inputs(call, piece, lse, sinks)
+    positions = 0
+    if work_list is None:
+        positions = 2 if isinstance(call.q_offset, Tensor) else int(call.q_offset is None and call.kv_lens is not None)
+    side = side_inputs(call, piece, lse, sinks, work_list, *mask_tiles(call, tiling, piece, work_list))
 
     constants = _result_constants(result, value_dim, partials is not None, lse, sinks)
     constants |= tiling.constants
@@ -67,8 +98,8 @@ def launch_fused(
         "KV_FORMAT": FORMATS[k.dtype],
         "QUERY_IN_CHUNKS": _is_multiple(q, head_dim, 8),
         "KV_IN_CHUNKS": k.dtype in QUANTIZED or _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
-        "POSITIONS": 2 if isinstance(call.q_offset, Tensor) else 1 if from_lengths else 0,
-        "HAS_LEFT_BOUND": left is not None,
+        "POSITIONS": positions,
+        "HAS_LEFT_BOUND": call.window[0] is not None,
         "HAS_SOFTCAP": call.softcap is not None,
         "MASK_FORMAT": NO_FORMAT if mask is None else FORMATS[mask.dtype],
         "MASK_IS_PER_KEY": mask is not None and mask.strides[1] == 0 and mask.strides[2] == 0,
@@ -81,19 +112,26 @@ def launch_fused(
     push = row_strides("result", result) | row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
     push |= {
         "rows": queries * group,
+        "section_heads": _section_heads(call, tiling, piece.keys, work_list),
         "first_key": piece.first_key,
         "keys": piece.keys,
         "all_keys": call.keys,
         "position": call.position,
-        "window_left": UNBOUNDED if left is None else min(left, UNBOUNDED),
-        "window_right": UNBOUNDED if right is None else min(right, UNBOUNDED),
+        **window_bounds(call),
         "scale": call.scale,
         "softcap": call.softcap or 0.0,
     }
     bindings = {"result": result, "lse": lse, "query": q, "key": k, "value": v, **side.bindings}
-    blocks = ceil_div(queries * group, tiling.rows) * ceil_div(value_dim, tiling.columns)
-    kernel = specialize(tiling.shader, constants, tiling.subgroup_size)
-    launch(call.device, kernel, (blocks * piece.splits, k.shape[1], items), bindings, push, loops=loops, work=work)
+    shader = tiling.shader
+    if call.score_mod is not None:
+        shader += ".score_mod"
+        constants |= call.score_mod.program.constants
+    entries = ceil_div(queries * group, tiling.rows) * piece.splits
+    if work_list is not None:
+        entries, items = work_list.shape.block_entries, 1
+    groups = (entries * ceil_div(value_dim, tiling.columns), k.shape[1], items)
+    kernel = specialize(shader, constants, tiling.subgroup_size)
+    launch(call.device, kernel, groups, bindings, push, loops=loops, work=work)
 
 
 def launch_merge(
@@ -104,9 +142,17 @@ def launch_merge(
     *,
     sinks: Tensor | None = None,
     from_lse: bool = False,
+    work_list: WorkList | None = None,
 ) -> None:
-    """Join `partials` [B,H,Lq,parts × record] into `out`. `shape` is the planner's `MergeShape`."""
+    """Join `partials` into `out`. `shape` is the planner's `MergeShape`.
+
+    `partials` is [B,H,Lq,parts × record], or with a work list [1,H,its records,pieces × record].
+    """
     items, heads, queries, value_dim = out.shape
+    first_entry, splits = 0, 1
+    if work_list is not None:
+        listed = work_list.shape
+        items, queries, first_entry, splits = 1, listed.queries, listed.block_entries, listed.most_splits
     threads_per_quad, quads, parts_in_flight = shape
     parts = partials.shape[3] // record_floats(value_dim)
     lse_batch, lse_head = used_strides(lse, 2)
@@ -119,13 +165,20 @@ def launch_merge(
         "THREADS_PER_QUAD": threads_per_quad,
         "PARTS_IN_FLIGHT": parts_in_flight,
         "FROM_LSE": from_lse,
+        "IS_LISTED": work_list is not None,
     }
     launch(
         out.device,
         specialize("merge", constants),
         (queries * ceil_div(value_dim, 4 * quads), heads, items),
-        {"result": out, "lse": lse, "sinks": sinks, "partials": partials},
-        push | {"lse_batch": lse_batch, "lse_head": lse_head, "parts": parts},
-        loops=64 + ceil_div(parts, threads_per_quad),
+        {
+            "result": out,
+            "lse": lse,
+            "sinks": sinks,
+            "partials": partials,
+            "list": None if work_list is None else work_list.words,
+        },
+        push | {"lse_batch": lse_batch, "lse_head": lse_head, "first_entry": first_entry, "parts": parts},
+        loops=64 + ceil_div(parts * splits, threads_per_quad),
         work=8 * partials.size,
     )

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from vkattn.core.choosing import Candidate, Chooser
 from vkattn.core.matrices import matrix_shape
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, DType
-from vkattn.ops.attention import fused
+from vkattn.ops.attention import fused, listed
 from vkattn.ops.attention.call import AttentionCall
 from vkattn.ops.attention.plan.routes import auto_routes, fitting_tilings, has_matrices_for
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads, row_class
@@ -26,7 +26,7 @@ _MOST_CANDIDATES = 8
 
 class _Problem(NamedTuple):
     routes: tuple[tuple[str, Heads], ...]  # in the order to try
-    options: tuple[bool, ...] = ()  # which are in use
+    options: Hashable = ()  # which are in use
 
 
 def run(call: AttentionCall, kernel: str) -> None:
@@ -35,20 +35,32 @@ def run(call: AttentionCall, kernel: str) -> None:
         staged.run_staged(call)
     elif route in ("cross", "cross_image"):
         cross.run_cross(call, route == "cross_image")
+    elif call.packing is None:
+        _choose(call, kernel, route, call.q.shape[2], functools.partial(fused.run_fused, call))
     else:
-        terms = (call.mask, call.bias, call.softcap, call.sinks, call.alibi_slopes, call.block_table, *call.bounds)
-        routes = _routes(call.q, call.k, call.out.shape[3], route)
-        problem = _Problem(routes, tuple(term is not None for term in terms))
-        _CHOOSER.run(call.device, problem, kernel, lambda tiling: fused.run_fused(call, tiling))
+        lengths = call.packing.lengths
+        # Single tokens get a kernel of their own.
+        for share in (lengths[1:], lengths[:1]) if route == "auto" and lengths[0] == 1 else (lengths,):
+            if share:
+                _choose(call, kernel, route, share[-1], functools.partial(listed.run_listed, call, lengths=share))
+
+
+def _choose(call: AttentionCall, kernel: str, route: str, queries: int, run: Callable[[AttentionTiling], None]) -> None:
+    """`queries` is the most that a sequence has."""
+    terms = (call.mask, call.bias, call.softcap, call.sinks, call.alibi_slopes, call.block_table, *call.bounds)
+    options = tuple(term is not None for term in (*terms, call.mask_mod, call.packing))
+    score_mod = None if call.score_mod is None else call.score_mod.program
+    problem = _Problem(_routes(call.q, call.k, call.out.shape[3], queries, route), (*options, score_mod))
+    _CHOOSER.run(call.device, problem, kernel, run)
 
 
 def candidates(q: Tensor, k: Tensor, v: Tensor) -> tuple[str, list[tuning.Choice]]:
     """The tuning key of `attention(q, k, v)`, and the tiles that it could use, the default first."""
-    return _CHOOSER.rivals(q.device, _Problem(_routes(q, k, v.shape[3], "auto")))
+    return _CHOOSER.rivals(q.device, _Problem(_routes(q, k, v.shape[3], q.shape[2], "auto")))
 
 
-def _routes(q: Tensor, k: Tensor, value_dim: int, kernel: str) -> tuple[tuple[str, Heads], ...]:
-    group, queries = q.shape[1] // k.shape[1], q.shape[2]
+def _routes(q: Tensor, k: Tensor, value_dim: int, queries: int, kernel: str) -> tuple[tuple[str, Heads], ...]:
+    group = q.shape[1] // k.shape[1]
     routes = [kernel]
     if kernel == "auto":
         routes = auto_routes(q.device.capabilities, queries, group, q.dtype, k.dtype)

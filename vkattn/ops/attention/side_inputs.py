@@ -3,18 +3,16 @@
 import itertools
 from typing import NamedTuple
 
-import numpy as np
-
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, FORMATS, INT32
-from vkattn.integers import ceil_div
-from vkattn.ops.attention.call import AttentionCall, KeyPiece
-from vkattn.runtime.device import Device
-from vkattn.runtime.dispatcher import Buffer
+from vkattn.integers import ceil_div, spans
+from vkattn.ops.attention.call import AttentionCall, KeyPiece, WorkList
+from vkattn.ops.attention.mask_tiles import TileLayout
+from vkattn.ops.attention.parameter_blocks import parameter_block
 
 _IN_SIDE0, _BEHIND_PARAMETERS = 1, 3
-_KEPT_PARAMETER_BLOCKS = 256
+_MOST_SOURCES = 7  # of pack_tables.comp
 _THREADS = 128
 
 
@@ -23,11 +21,31 @@ class SideInputs(NamedTuple):
     table_places: int
 
 
-def side_inputs(call: AttentionCall, piece: KeyPiece, lse: Tensor | None, sinks: Tensor | None) -> SideInputs:
+def side_inputs(
+    call: AttentionCall,
+    piece: KeyPiece,
+    lse: Tensor | None,
+    sinks: Tensor | None,
+    work_list: WorkList | None,
+    tiles: Tensor | None,
+    tile_layout: TileLayout,
+) -> SideInputs:
     """For one dispatch. `lse` and `sinks` are the call's, unless the merge of partial results sees to them."""
+    score_mod, slopes = call.score_mod, call.alibi_slopes
+    if slopes is not None and not slopes.is_dense:  # some heads of each item
+        slopes = slopes.copy()
     q_offsets = call.q_offset if isinstance(call.q_offset, Tensor) else None
-    # In the order of the shader's TABLE_* numbers.
-    tables = (call.block_table, call.kv_lens, q_offsets, call.alibi_slopes, sinks, _score_offsets(call))
+    # In the order of the shader's TABLE_* numbers: the largest first, so that they are seldom copied.
+    tables = (
+        tiles,
+        None if score_mod is None else score_mod.tables,
+        None if work_list is None else work_list.words,
+        call.block_table,
+        *((call.kv_lens, q_offsets) if work_list is None else (None, None)),
+        slopes,
+        sinks,
+        _score_offsets(call),
+    )
     sides = [None if term is None else term.narrow(3, piece.first_key, piece.keys) for term in (call.mask, call.bias)]
     packed: dict[int, Tensor] = {}
     places = 0
@@ -42,9 +60,12 @@ def side_inputs(call: AttentionCall, piece: KeyPiece, lse: Tensor | None, sinks:
         places |= (_BEHIND_PARAMETERS if free is None else _IN_SIDE0 + free) << 2 * number
 
     parameters = None
-    if packed or any(array is not None for array in (call.mask, call.bias, call.block_table, lse)):
+    if packed or any(
+        array is not None for array in (call.mask, call.bias, call.block_table, lse, slopes, tiles, score_mod)
+    ):
+        header = () if score_mod is None else score_mod.header
         sizes = [packed[number].size if number in packed else 0 for number in range(len(tables))]
-        parameters = _parameter_block(
+        parameters = parameter_block(
             call.device,
             *used_strides(call.mask, 4),
             *used_strides(call.bias, 4),
@@ -52,17 +73,21 @@ def side_inputs(call: AttentionCall, piece: KeyPiece, lse: Tensor | None, sinks:
             0 if call.block_table is None else call.block_table.shape[1],
             piece.first_page,
             piece.pages,
-            *itertools.accumulate(sizes[:-1], initial=0),
+            slopes.shape[1] if slopes is not None and slopes.ndim == 2 else 0,
+            *tile_layout.parameters,
+            *((0, 0, 0) if score_mod is None else call.origin),
+            *itertools.accumulate(sizes[:-1], initial=len(header)),
+            *header,
         )
         if packed:
-            parameters = _joined(parameters, *map(packed.get, range(len(tables))))
+            parameters = _joined(parameters, *packed.values())
     return SideInputs({"side0": sides[0], "side1": sides[1], "parameters": parameters}, places)
 
 
 def _score_offsets(call: AttentionCall) -> Tensor | None:
     """scale × q·reference for each row, where K is stored less a reference key and an option needs the true scores."""
     q, reference = call.q, call.key_reference
-    if reference is None or (call.softcap is None and call.sinks is None and call.lse is None):
+    if reference is None or all(option is None for option in (call.score_mod, call.softcap, call.sinks, call.lse)):
         return None
     items, heads, queries, head_dim = q.shape
     kv_heads = reference.shape[1]
@@ -87,32 +112,22 @@ def used_strides(tensor: Tensor | None, axes: int) -> list[int]:
     return [0 if tensor is None or tensor.shape[axis] == 1 else tensor.strides[axis] for axis in range(axes)]
 
 
-def _parameter_block(device: Device, *words: int) -> Tensor:
-    """The device remembers only buffers: a `Tensor` would refer back to it, and keep it open once it is dropped."""
-    blocks: dict[tuple[int, ...], Buffer] = device.memo("parameter blocks", dict)
-    buffer = blocks.pop(words, None)
-    if buffer is None:
-        buffer = device.allocate(len(words) * INT32.itemsize)
-        device.upload(buffer, 0, np.array(words), INT32)
-    blocks[words] = buffer  # the most recently used is last
-    if len(blocks) > _KEPT_PARAMETER_BLOCKS:
-        del blocks[next(iter(blocks))]
-    return Tensor(device, buffer, INT32, (len(words),), (1,), 0)
-
-
-def _joined(block: Tensor, *tables: Tensor | None) -> Tensor:
-    """The block, and then the dense `tables`. They are copied on the device, so a replay sees their new values."""
-    device, sources = block.device, (block, *tables)
-    ends = list(itertools.accumulate(0 if source is None else source.size for source in sources))
-    joined = Tensor.empty(device, (ends[-1],), INT32)
-    groups = min(ceil_div(joined.size, _THREADS), device.capabilities.limits.workgroup_count[0])
-    launch(
-        device,
-        specialize("pack_tables", {"local_size_x": _THREADS}),
-        (groups, 1, 1),
-        {"joined": joined} | {f"source{number}": source for number, source in enumerate(sources)},
-        {f"end{number}": end for number, end in enumerate(ends)},
-        loops=ceil_div(joined.size, groups * _THREADS),
-        work=16 * joined.size,
-    )
+def _joined(*sources: Tensor) -> Tensor:
+    """The dense `sources`, one after another. They are copied on the device, so a replay sees their new values."""
+    device = sources[0].device
+    starts = list(itertools.accumulate((source.size for source in sources), initial=0))
+    joined = Tensor.empty(device, (starts[-1],), INT32)
+    for first, count in spans(len(sources), _MOST_SOURCES):
+        ends = [starts[first + min(number + 1, count)] - starts[first] for number in range(_MOST_SOURCES)]
+        groups = min(ceil_div(ends[-1], _THREADS), device.capabilities.limits.workgroup_count[0])
+        launch(
+            device,
+            specialize("pack_tables", {"local_size_x": _THREADS}),
+            (groups, 1, 1),
+            {"joined": joined.narrow(0, starts[first], ends[-1])}
+            | {f"source{number}": sources[first + number] for number in range(count)},
+            {f"end{number}": end for number, end in enumerate(ends)},
+            loops=ceil_div(ends[-1], max(groups, 1) * _THREADS),
+            work=16 * ends[-1],
+        )
     return joined

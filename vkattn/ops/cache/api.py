@@ -22,7 +22,7 @@ from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import forward_only, gradient_stand_in, torch_guarded
 from vkattn.dtypes import DEVICE_FLOATS, INT32, QUANTIZED, DType, HostArray, as_dtype, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.attention.api import check_head_dim
+from vkattn.ops.attention.shapes import check_head_dim
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.read import attend_cached
 from vkattn.ops.cache.rotary import LayerWriter, Turning

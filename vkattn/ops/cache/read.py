@@ -13,11 +13,12 @@ from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
 from vkattn.ops.attention.api import is_fused, run_checked
 from vkattn.ops.attention.arguments import check_options
+from vkattn.ops.attention.functions import traced
 from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.storage import Store, first_slots
 
 _KEY_STEP = 256  # plans are made for lengths rounded up to this, and so serve many steps
-_OPTIONS = ("mask", "bias", "scale", "q_offset", "window", "softcap", "sinks", "alibi_slopes")
+_OPTIONS = ("mask", "bias", "scale", "q_offset", "window", "softcap", "sinks", "alibi_slopes", "score_mod", "mask_mod")
 
 
 def attend_cached(
@@ -106,7 +107,10 @@ def _own_options(options: dict[str, Any], lengths: CacheLengths) -> dict[str, An
                 raise InvalidArgumentError(f"{name} is given, but a KVCache knows its own tokens; leave it out")
         elif name not in _OPTIONS:
             raise InvalidArgumentError(f"{name} is not an option of attend; its others are {', '.join(_OPTIONS)}")
-    return {name: value for name, value in options.items() if name in _OPTIONS and value is not None}
+    own = {name: value for name, value in options.items() if name in _OPTIONS and value is not None}
+    if functions := traced(own.pop("score_mod", None), own.pop("mask_mod", None)):
+        own["functions"] = functions
+    return own
 
 
 def _fit_terms(options: dict[str, Any], keys: int, lengths: CacheLengths) -> int:

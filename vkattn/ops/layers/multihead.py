@@ -17,9 +17,10 @@ from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.ops.attention import routing
-from vkattn.ops.attention.api import KERNELS, check_head_dim
+from vkattn.ops.attention.api import KERNELS
 from vkattn.ops.attention.arguments import check_options
 from vkattn.ops.attention.ported import cross
+from vkattn.ops.attention.shapes import check_head_dim
 from vkattn.ports.ncnn.project import project
 
 _PROJECTIONS = {"q": "query", "k": "key", "v": "value"}

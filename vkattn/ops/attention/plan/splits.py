@@ -7,7 +7,7 @@ from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.runtime.capabilities import Capabilities, Limits
 
 _FIXED_LOOPS = 2048  # set aside for loading Q and storing results
-_FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
+FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
 _FEWEST_PIECE_KEYS = 1024
 
 
@@ -21,16 +21,21 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
 
     Enough to fill the device once, and to stay under its loop limit.
     """
-    to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // _FEWEST_SPLIT_KEYS)
-    to_finish = ceil_div(ceil_div(keys, tiling.keys) + 1, _most_tiles(capabilities.limits, tiling))
-    return max(1, min(to_fill, _most_splits(capabilities.limits)), to_finish)
+    to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // FEWEST_SPLIT_KEYS)
+    limits = capabilities.limits
+    return max(min(to_fill, most_splits(limits)), fewest_splits(limits, tiling, keys))
+
+
+def fewest_splits(limits: Limits, tiling: AttentionTiling, keys: int) -> int:
+    """That keep an invocation under the device's loop limit."""
+    return ceil_div(ceil_div(keys, tiling.keys) + 1, _most_tiles(limits, tiling))
 
 
 def _most_tiles(limits: Limits, tiling: AttentionTiling) -> int:
     return max(1, (limits.loop_iterations - _FIXED_LOOPS) // tiling.loops_per_tile)
 
 
-def _most_splits(limits: Limits) -> int:
+def most_splits(limits: Limits) -> int:
     return max(1, min(256, limits.workgroup_count[0] // 16))  # the same axis also counts slices of V
 
 
@@ -39,7 +44,7 @@ def keys_per_dispatch(limits: Limits, tiling: AttentionTiling, bytes_per_key: in
     most = min(
         limits.binding_reach // max(bytes_per_key, 1),
         max(limits.submission_work // work_per_key, _FEWEST_PIECE_KEYS),
-        (_most_splits(limits) * _most_tiles(limits, tiling) - 1) * tiling.keys,
+        (most_splits(limits) * _most_tiles(limits, tiling) - 1) * tiling.keys,
     )
     return most // tiling.keys * tiling.keys or max(most, 1)
 

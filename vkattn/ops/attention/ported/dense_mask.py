@@ -22,6 +22,9 @@ def refuse_options(call: AttentionCall, route: str, supported: Collection[str] =
         "softcap": call.softcap,
         "sinks": call.sinks,
         "return_lse": call.lse,
+        "alibi_slopes for each item": call.alibi_slopes if getattr(call.alibi_slopes, "ndim", 0) == 2 else None,
+        "score_mod": call.score_mod,
+        "mask_mod": call.mask_mod,
     }
     refused = [name for name, value in options.items() if value is not None and name not in supported]
     reach = call.device.capabilities.limits.binding_reach

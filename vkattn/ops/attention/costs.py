@@ -1,0 +1,71 @@
+"""What a fused call costs, and the pieces of its keys that a device can take at a time."""
+
+import dataclasses
+
+from vkattn.integers import ceil_div, spans
+from vkattn.ops.attention.call import AttentionCall, KeyPiece
+from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES
+from vkattn.ops.attention.mask_tiles import tile_layout
+from vkattn.ops.attention.plan.splits import key_splits, keys_per_dispatch
+from vkattn.ops.attention.plan.tiling import AttentionTiling
+
+_MOST_SCRATCH_BYTES = 64 << 20  # of partial results, and again of a mask's bits
+_SLOWER_WITHOUT_MATRICES = 8
+_WORK_PER_STEP = 16  # of a score_mod, which the matrix units do not help with
+_LOOPS_TO_SKIP_TILES = 4
+
+
+def with_options(tiling: AttentionTiling, call: AttentionCall) -> AttentionTiling:
+    if call.mask_mod is None:
+        return tiling
+    return dataclasses.replace(tiling, loops_per_tile=tiling.loops_per_tile + _LOOPS_TO_SKIP_TILES)
+
+
+def work_per_score(call: AttentionCall, tiling: AttentionTiling) -> int:
+    slices = ceil_div(call.out.shape[3], tiling.columns)
+    work = 2 * (call.q.shape[3] + tiling.columns + 16)
+    has_matrices = "cooperative_matrix" in call.device.capabilities.features
+    work *= _SLOWER_WITHOUT_MATRICES if has_matrices and not tiling.uses_matrix_units else 1
+    return slices * (work + (0 if call.score_mod is None else _WORK_PER_STEP * len(call.score_mod.program.steps)))
+
+
+def keys_in_reach(call: AttentionCall, tiling: AttentionTiling, keys: int) -> int:
+    """How many of `keys` one block of rows may see."""
+    left, right = call.bounds
+    return keys if left is None or right is None else min(keys, left + right + tiling.rows)
+
+
+def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
+    capabilities = call.device.capabilities
+    k, v, keys = call.k, call.v, call.keys
+    items, heads, queries, _ = call.q.shape
+    pools = [(0, 0)]
+    key_bytes = 4  # of a mask
+    if call.block_table is None:
+        key_bytes = max(key_bytes, max(k.strides[2], v.strides[2]) * k.dtype.itemsize)
+    else:
+        page_bytes = max(k.strides[0], v.strides[0], 1) * k.dtype.itemsize
+        step = max(1, capabilities.limits.binding_reach // page_bytes)
+        pools = list(spans(k.shape[0], step))
+    step = keys_per_dispatch(capabilities.limits, tiling, key_bytes, tiling.rows * work_per_score(call, tiling))
+    blocks = ceil_div(queries * heads // k.shape[1], tiling.rows) * ceil_div(call.out.shape[3], tiling.columns)
+    pieces = []
+    for first in range(0, max(keys, 1), step):
+        count = min(step, keys - first)
+        splits = key_splits(capabilities, tiling, items * k.shape[1] * blocks, keys_in_reach(call, tiling, count))
+        pieces += [KeyPiece(first, count, splits, *pool) for pool in pools]
+    return pieces
+
+
+def most_scratch_bytes(call: AttentionCall) -> int:
+    return min(_MOST_SCRATCH_BYTES, call.device.capabilities.limits.binding_reach)
+
+
+def axis_over_mask_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, blocks: int) -> int | None:
+    """The axis to cut if a mask's tiles need too much scratch memory."""
+    layout = tile_layout(call, tiling, keys, blocks)
+    if 4 * layout.words <= most_scratch_bytes(call):
+        return None
+    if layout.items > 1:
+        return ITEMS
+    return HEADS if layout.kv_heads > 1 or call.q.shape[2] == 1 else QUERIES
