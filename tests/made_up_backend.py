@@ -79,7 +79,10 @@ class Inspector:
     def _nothing(self, *arguments):
         pass
 
-    write = compile = precompile = flush = synchronize = close = _nothing
+    def precompile(self, kernels, meanwhile, hold):
+        meanwhile()
+
+    write = compile = flush = synchronize = close = _nothing
 
 
 def offer_only(capabilities, monkeypatch):

@@ -82,6 +82,8 @@ CALLS = {
     "read": lambda: (filled_cache().read, {}),
     "QuantizedWeight": lambda: (vkattn.QuantizedWeight, {}),
     "from_bytes": lambda: (vkattn.QuantizedWeight.from_bytes, dict(data=bytes(34), shape=(1, 32), format="Q8_0")),
+    "from_parts": lambda: (vkattn.QuantizedWeight.from_parts, dict(parts=[bytes(34)], shape=(1, 32), format="Q8_0")),
+    "empty weight": lambda: (vkattn.QuantizedWeight.empty, dict(shape=(1, 32), format="Q8_0")),
     "from_gguf": lambda: (vkattn.QuantizedWeight.from_gguf, dict(tensor=None)),
     "QuantizedLinear": lambda: (quantized_linear(), dict(weight=public_calls()["linear"][1]["w"])),
     "from_linear": lambda: (quantized_linear().from_linear, dict(layer=torch_layer())),

@@ -25,6 +25,6 @@ def test_a_file_gets_rows_that_count_its_tokens_and_see_a_wrong_one(device, tmp_
     runner = OurRunner(device.index)
     (trial,) = runner.prepare(work, TINY)
     assert trial.run(1) > 0 and trial.error() == 0 and trial.peak_bytes > work.cost.nbytes / 2
-    monkeypatch.setattr(Batch, "draw_next", lambda batch, _: batch.ids.__setitem__(..., 0))
+    monkeypatch.setattr(Batch, "draw_next", lambda batch, *_: batch.ids.__setitem__(..., 0))
     assert trial.error() == 1
     runner.release()

@@ -238,6 +238,31 @@ def test_a_first_call_compiles_its_pipelines_together(vulkan_only, make_device, 
 
 
 @pytest.mark.once
+def test_a_large_file_compiles_a_first_call_during_its_upload(vulkan_only, make_device, monkeypatch, tmp_path):
+    write_model(tmp_path / "model.gguf", formats={"blk": "Q8_0"})
+    monkeypatch.setattr(vkattn.models.model, "_SLOW_UPLOAD_BYTES", 0)
+    prompt, told = random_ids(20), []
+    model = vkattn.models.load(tmp_path / "model.gguf", device=make_device(), progress=lambda *both: told.append(both))
+    compiled = model.device.statistics().pipelines_compiled
+    assert told == sorted(told) and told[-1][0] == told[-1][1] and not model.device.taints.standing
+    new = list(model.tokens(prompt, 3))
+    assert model.device.statistics().pipelines_compiled == compiled
+    assert_greedy(model, prompt, new)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("reach", [384, 385])
+def test_a_call_sees_all_keys_on_either_side_of_the_graph_for_few(tmp_path, monkeypatch, reach):
+    write_model(tmp_path / "model.gguf", tensors=random_tensors(layers=1))
+    model, windows, attend = vkattn.models.load(tmp_path / "model.gguf", context=512), [], vkattn.KVCache.attend
+    monkeypatch.setattr(vkattn.KVCache, "attend", lambda *a, **k: windows.append(k["window"]) or attend(*a, **k))
+    prompt = random_ids(reach - 2)
+    new = list(model.tokens(prompt, 3))
+    assert windows[-1] == ((reach - 1, 0) if reach <= 384 else None)
+    assert_greedy(model, prompt, new)
+
+
+@pytest.mark.once
 def test_a_thread_loads_and_generates_after_the_main_one_has_ended(run_python, tmp_path):
     write_model(tmp_path / "model.gguf")
     expected = list(vkattn.models.load(tmp_path / "model.gguf").tokens([5, 6], 2))

@@ -10,7 +10,6 @@ import pytest
 from made_up_devices import DEVICES
 
 import vkattn
-from vkattn.models.weights import Uploader
 from vkattn.ops.linear import weight
 
 pytestmark = pytest.mark.once
@@ -60,9 +59,7 @@ def gpu(pretend, monkeypatch):
     limits = dataclasses.replace(DEVICES[0].limits, memory_bytes=80 << 30, submission_work=10**12)
     device = pretend(dataclasses.replace(DEVICES[0], limits=limits, compute_units=132))
     monkeypatch.setattr(vkattn, "devices", lambda: [device.capabilities])
-    # These two would read the whole file.
-    monkeypatch.setattr(weight, "repack", lambda blocks, target: target)
-    monkeypatch.setattr(Uploader, "_joined", lambda _, parts: np.empty(sum(part.data.size for part in parts), np.uint8))
+    monkeypatch.setattr(weight, "repack", lambda parts, target: target)  # which would read the whole file
     return device
 
 

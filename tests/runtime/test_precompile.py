@@ -105,6 +105,52 @@ def test_pipelines_compile_side_by_side(cold, before_compiling):
     assert cold.statistics().pipelines_compiled == 2
 
 
+def test_meanwhile_runs_during_the_compiling_and_leaves_the_device_to_others(cold, before_compiling):
+    x, begun, done = vkattn.to_device(np.ones(8, FP32), cold), threading.Event(), threading.Event()
+    seen = []
+
+    def hold_back():
+        begun.set()
+        seen.append(done.wait(30))
+
+    def meanwhile():
+        assert begun.wait(30)
+        other = threading.Thread(target=lambda: seen.append(x.numpy().sum() == 8))
+        other.start()
+        other.join(30)
+        done.set()
+
+    before_compiling(hold_back)
+    with cold.precompile(meanwhile=meanwhile):
+        x + 1
+    assert seen == [True, True]
+    assert (x + 1).numpy().tolist() == [2] * 8 and cold.statistics().pipelines_compiled == 1
+
+
+@pytest.mark.kompute
+def test_meanwhile_may_run_the_same_calls_precompile_and_raise(cold):
+    x, results = vkattn.to_device(np.ones(8, FP32), cold), []
+
+    def meanwhile():
+        results.append((x + 1).numpy().tolist())
+        with cold.precompile():
+            x * x
+
+    with cold.precompile(meanwhile=meanwhile):
+        three_kernels(x)
+    with pytest.raises(ZeroDivisionError), cold.precompile(meanwhile=lambda: 1 / 0):
+        x - x
+    with pytest.raises(vkattn.ArgumentTypeError, match="meanwhile is int"), cold.precompile(1):
+        pass
+    assert results == [[2] * 8] and not (x - x).numpy().any()
+
+
+def test_meanwhile_may_close_the_device(vulkan_only, cold):
+    x = vkattn.to_device(np.ones(8, FP32), cold)
+    with pytest.raises(vkattn.InvalidArgumentError, match="is closed"), cold.precompile(meanwhile=cold.close):
+        three_kernels(x)
+
+
 def test_a_refused_pipeline_is_left_to_its_call(cold, before_compiling):
     x, refusals = vkattn.to_device(np.ones(8, FP32), cold), iter([UNKNOWN_ERROR])
     before_compiling(lambda: next(refusals, None))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +17,25 @@ from vkattn.models.decoder import Decoder
 from vkattn.models.weights import Progress
 
 _FEWEST_CHUNK_TOKENS = 16
+_COMMON_CHUNK_TOKENS = (16, 32, 64)
 _MOST_CHUNK_ROWS = 2048
 _CHUNK_BYTES = 128 << 20  # for the widest chunk's graph. All the narrower ones together take as much again
 _LOGITS_BYTES = 64 << 20
-_SAMPLINGS_KEPT = 4
+_DRAWS_KEPT = 8
+_FEW_KEYS = 384  # up to here, attention is faster if it does not split them
 
 
 class Sampling(NamedTuple):
     temperature: float
     top_k: int | None
     top_p: float | None
+
+
+class _Draw(NamedTuple):
+    """What tells the graph of one draw from another's."""
+
+    sampling: Sampling
+    keys: int | None  # that its attention plans for. None for the first token, which needs no pass through the layers
 
 
 def _power_of_two_below(limit: int) -> int:
@@ -77,7 +86,7 @@ class Batch:
             size,
             config.kv_heads,
             config.head_dim,
-            layers=config.layers,
+            layers=len(decoder.layers),
             dtype=cache_dtype,
             capacity=context,
             device=device,
@@ -88,7 +97,7 @@ class Batch:
         self._chunk_tokens = _power_of_two_below(min(chunk_rows(config) // size, 2 * context - 1))
         self._lengths = [0] * size  # the cache's own would have to be asked for
         self._chunks: dict[int, _Chunk] = {}  # by their tokens, a power of two
-        self._steps: OrderedDict[Hashable, Any] = OrderedDict()
+        self._draws: OrderedDict[_Draw, Any] = OrderedDict()
 
     def logits(self, ids: Sequence[int]) -> HostArray:
         """Those of every token of one sequence, from an empty cache."""
@@ -106,17 +115,25 @@ class Batch:
         self._cache.truncate(lengths)
         self._lengths = list(lengths)
 
-    def precompile(self, longest: int, sampling: Sampling, *, draws_next: bool) -> None:
-        """Compile side by side what these prompts and draws lack. Their captures would do it a pipeline at a time."""
+    def precompile(self, longest: int, sampling: Sampling, keys: int | None) -> None:
+        """Compile side by side what these prompts and draws lack. Their captures would do it a pipeline at a time.
+
+        `keys` is that of `draw_next`, or None if no token follows the first.
+        """
         chunks = dict.fromkeys(self._chunk(count) for _, count in spans(longest, self._chunk_tokens))
         missing = [chunk.calls for chunk in chunks if chunk.graph is None]
-        for step in (Batch._first, Batch._next) if draws_next else (Batch._first,):
-            if (step, sampling) not in self._steps:
-                missing.append(functools.partial(step, self, sampling))
+        draws = [_Draw(sampling, None), *([] if keys is None else [self._next_draw(sampling, keys)])]
+        missing += [functools.partial(self._draw, draw) for draw in draws if draw not in self._draws]
         if missing:
-            with self._decoder.device.precompile():
+            with self._decoder.abridged(), self._decoder.device.precompile():
                 for calls in missing:
                     calls()
+
+    def rehearse_common_calls(self) -> None:
+        """Inside `precompile()`: those of prompts of up to a line or two, and of greedy draws."""
+        for chunk in dict.fromkeys(map(self._chunk, _COMMON_CHUNK_TOKENS)):
+            chunk.calls()
+        self._draw(self._next_draw(Sampling(0.0, None, None), _FEW_KEYS))
 
     def read(self, prompts: Sequence[Sequence[int]], progress: Progress | None) -> None:
         """Add one token or more to each sequence."""
@@ -133,13 +150,13 @@ class Batch:
         if sampling.temperature:
             pairs = np.stack([seeds.astype(np.uint32).view(np.int32), np.zeros(self.size, np.int32)], axis=1)
             vkattn.to_device(pairs, out=self._seeds)
-        self._graph(Batch._first, sampling).replay()
+        self._graph(_Draw(sampling, None)).replay()
 
-    def draw_next(self, sampling: Sampling) -> None:
-        """Add `ids` to the sequences, and draw the next into it. This is one replay."""
+    def draw_next(self, sampling: Sampling, keys: int) -> None:
+        """Add `ids` to the sequences, none of which will outgrow `keys`, and draw the next into it, in one replay."""
         if self._cache.capacity in self._lengths:  # such a sequence has ended, but takes part in each step
             self.truncate([length % self._cache.capacity for length in self._lengths])
-        self._graph(Batch._next, sampling).replay()
+        self._graph(self._next_draw(sampling, keys)).replay()
         self._lengths = [length + 1 for length in self._lengths]
 
     def _chunk(self, count: int) -> _Chunk:
@@ -148,26 +165,26 @@ class Batch:
             self._chunks[tokens] = _Chunk(self._decoder, self._cache, self._last, tokens)
         return self._chunks[tokens]
 
-    def _first(self, sampling: Sampling) -> None:
-        self._draw(self._last, sampling)
+    def _next_draw(self, sampling: Sampling, keys: int) -> _Draw:
+        capacity = self._cache.capacity
+        return _Draw(sampling, min(_FEW_KEYS, capacity) if keys <= _FEW_KEYS else capacity)
 
-    def _next(self, sampling: Sampling) -> None:
-        if sampling.temperature:
-            draws = self._seeds[:, 1]
-            draws += 1
-        self._draw(self._decoder.hidden(self.ids, self._cache), sampling)
-
-    def _draw(self, hidden: vkattn.Tensor, sampling: Sampling) -> None:
+    def _draw(self, draw: _Draw) -> None:
+        hidden = self._last
+        if draw.keys is not None:
+            if draw.sampling.temperature:
+                draws = self._seeds[:, 1]
+                draws += 1
+            hidden = self._decoder.hidden(self.ids, self._cache, keys=draw.keys)
         logits = self._decoder.logits(hidden)[:, 0]
-        vkattn.sample(logits, **sampling._asdict(), seed=self._seeds, out=self.ids[:, 0])
+        vkattn.sample(logits, **draw.sampling._asdict(), seed=self._seeds, out=self.ids[:, 0])
 
-    def _graph(self, step: Callable[[Batch, Sampling], None], sampling: Sampling) -> Any:
-        key = step, sampling
-        if key not in self._steps:
-            if len(self._steps) >= 2 * _SAMPLINGS_KEPT:
-                self._steps.popitem(last=False)
+    def _graph(self, draw: _Draw) -> Any:
+        if draw not in self._draws:
+            if len(self._draws) >= _DRAWS_KEPT:
+                self._draws.popitem(last=False)
             with self._decoder.device.capture() as graph:
-                step(self, sampling)
-            self._steps[key] = graph
-        self._steps.move_to_end(key)
-        return self._steps[key]
+                self._draw(draw)
+            self._draws[draw] = graph
+        self._draws.move_to_end(draw)
+        return self._draws[draw]

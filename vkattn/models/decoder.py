@@ -6,7 +6,8 @@ attention; the norms, the activation and the residual sums are inside the produc
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -60,9 +61,9 @@ def _pick(x: vkattn.Tensor, rows: vkattn.Tensor) -> vkattn.Tensor:
 
 class Layer:
     def __init__(self, config: Config, index: int, weights: Uploader, global_frequencies: HostArray) -> None:
-        self.config, self.index = config, index
+        self.config = config
         architecture, block, window = config.architecture, f"blk.{index}", config.window(index)
-        self.window = None if window is None else (window - 1, 0)
+        self.window = window
         self.frequencies = global_frequencies if window is None else _frequencies(config, config.window_rope_base)
 
         def norm(name: str, present: bool = True) -> vkattn.Tensor | None:
@@ -80,7 +81,15 @@ class Layer:
         self.down = weights.projection(f"{block}.ffn_down")
         self.down_norm = norm("post_ffw_norm", architecture.output_norms)
 
-    def attend(self, x: vkattn.Tensor, cache: vkattn.KVCache, first: vkattn.Tensor) -> vkattn.Tensor:
+    @property
+    def kind(self) -> Hashable:
+        """Layers of one kind run the same kernels."""
+        products = (*self.qkv, self.output, *self.gate_up, self.down)
+        return self.window, *((product.weight.format, product.sizes) for product in products)
+
+    def attend(
+        self, x: vkattn.Tensor, cache: vkattn.KVCache, index: int, first: vkattn.Tensor, keys: int
+    ) -> vkattn.Tensor:
         """Store the keys and values of x [B,T,width], whose positions start at `first`, and give the heads' results."""
         config, (batch, tokens, _) = self.config, x.shape
         projected = project(x, self.qkv, norm=self.attention_norm, eps=config.eps)
@@ -88,7 +97,7 @@ class Layer:
         turned = cache.write(
             k,
             v,
-            layer=self.index,
+            layer=index,
             layout="bshd",
             q=q,
             frequencies=self.frequencies,
@@ -98,8 +107,10 @@ class Layer:
             k_norm=self.k_norm,
             eps=config.eps,
         )
+        reach = min(self.window or keys, keys)  # as a window it hides nothing more, and spares splitting few keys
+        window = None if reach >= cache.capacity else (reach - 1, 0)
         heads: vkattn.Tensor = cache.attend(
-            turned, layer=self.index, layout="bshd", q_offset=first, window=self.window, scale=config.scale
+            turned, layer=index, layout="bshd", q_offset=first, window=window, scale=config.scale
         )
         return heads.reshape(batch, tokens, -1)
 
@@ -139,23 +150,35 @@ class Decoder:
         self.norm = weights.vector("output_norm")
         self.output = weights.projection("output").weight if weights.has("output") else self.table
 
+    @contextlib.contextmanager
+    def abridged(self) -> Iterator[None]:
+        """With only the last layer and one other of each kind, which is enough to precompile it."""
+        layers = self.layers
+        try:
+            self.layers = [*{layer.kind: layer for layer in layers[:-1]}.values(), layers[-1]]
+            yield
+        finally:
+            self.layers = layers
+
     def hidden(
         self,
         ids: vkattn.Tensor,
         cache: vkattn.KVCache,
         counts: vkattn.Tensor | None = None,
         rows: vkattn.Tensor | None = None,
+        keys: int | None = None,
     ) -> vkattn.Tensor:
         """The residual stream [B,T,width] after `ids` [B,T], of which the cache takes each sequence's first `counts`.
 
         With `rows` [B,1], it is only that of those tokens, and the last layer spends nothing on the others.
+        `keys` is a length that no sequence will outgrow, by default the cache's capacity.
         """
         first = cache.extend(ids.shape[1], counts)
         x: vkattn.Tensor = vkattn.embedding(ids, self.table)
         if self.config.architecture.scales_embeddings:
             x = x * self.config.width**0.5
-        for layer in self.layers:
-            attended = layer.attend(x, cache, first)
+        for index, layer in enumerate(self.layers):
+            attended = layer.attend(x, cache, index, first, keys or cache.capacity)
             if rows is not None and layer is self.layers[-1]:
                 x, attended = _pick(x, rows), _pick(attended, rows)
             x = layer.add_attended(x, attended)

@@ -73,6 +73,7 @@ class GGUFFile:
         self.tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
         if len(self.tensors) != sum(len(shard.tensors) for shard in shards):
             raise self.damaged("two tensors have one name")
+        self.nbytes = sum(tensor.data.size for tensor in self.tensors.values())
 
     def damaged(self, cause: str) -> InvalidArgumentError:
         return _damaged(self.path, cause)

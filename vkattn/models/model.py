@@ -20,9 +20,10 @@ from vkattn.models.config import Config
 from vkattn.models.decoder import Decoder, expected_tensors
 from vkattn.models.gguf_file import GGUFFile
 from vkattn.models.tokenizer import Tokenizer
-from vkattn.models.weights import Progress, Uploader, check_tensors
+from vkattn.models.weights import Progress, StandIns, Uploader, check_tensors
 
 DEFAULT_CONTEXT = 4096
+_SLOW_UPLOAD_BYTES = 256 << 20  # fewer are there too soon for any compiling to hide behind them
 _CACHE_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "q8_0": 36 / 32, "q4_0": 20 / 32}
 
 Step = list[int | None]  # a token for each sequence, or None for one that has ended
@@ -62,7 +63,7 @@ class Model:
         self.context = context or min(self._config.trained_context, DEFAULT_CONTEXT)
         self.device = vkattn.empty(1, device=device).device
         self._check_memory(1)
-        self._decoder = Decoder(self._config, Uploader(file, self.device, progress))
+        self._upload(progress)
         self.vocabulary_size = self._decoder.vocabulary
         self._lock = threading.RLock()
         self._batch: Batch | None = None
@@ -162,6 +163,21 @@ class Model:
         steps = self._steps(prompts, budgets, sampling, seeds, ends, reuse, progress)
         return steps if several else (step[0] for step in steps)
 
+    def _upload(self, progress: Progress | None) -> None:
+        """Other cores meanwhile compile what the first call is likely to need."""
+
+        def upload() -> None:
+            self._decoder = Decoder(self._config, Uploader(self._file, self.device, progress))
+
+        if self._file.nbytes < _SLOW_UPLOAD_BYTES:
+            upload()
+            return
+        with self.device.precompile(meanwhile=upload):
+            decoder = Decoder(self._config, StandIns(self._file, self.device))
+            with decoder.abridged():
+                Batch(decoder, 1, min(self.context, DEFAULT_CONTEXT), self._cache_dtype).rehearse_common_calls()
+            del decoder  # the weights take its memory
+
     def _prompts(self, prompt: Any, name: str) -> tuple[list[list[int]], bool]:
         def encode(text: Any) -> list[int]:
             return self.tokenizer.encode(text)
@@ -187,11 +203,12 @@ class Model:
         """
         if not any(budgets):
             return
+        keys = max(map(len, prompts)) + max(budgets) - 1
         with self._lock:
             kept = _common_length(self._cached, prompts[0][:-1]) if reuse else 0  # the last token gives the logits
             batch, call = self._take_batch(len(prompts)), self._calls
             batch.truncate([kept] * len(prompts))
-            batch.precompile(max(map(len, prompts)) - kept, sampling, draws_next=max(budgets) > 1)
+            batch.precompile(max(map(len, prompts)) - kept, sampling, keys if max(budgets) > 1 else None)
             batch.read([ids[kept:] for ids in prompts], progress)
             self._refuse_if_taken(call)  # by `progress`
             self._cached = list(prompts[0]) if len(prompts) == 1 else []
@@ -202,7 +219,7 @@ class Model:
             with self._lock:
                 self._refuse_if_taken(call)
                 while count > 1 and len(pending) < min(2, max(budgets) - count + 1):
-                    batch.draw_next(sampling)
+                    batch.draw_next(sampling, keys)
                     pending.append(batch.ids.numpy_later())
                 if len(step) == 1 and step[0] is not None:
                     self._cached.append(step[0])
@@ -230,8 +247,7 @@ class Model:
         return self._batch
 
     def _check_memory(self, sequences: int) -> None:
-        config = self._config
-        weights = sum(tensor.data.size for tensor in self._file.tensors.values())
+        config, weights = self._config, self._file.nbytes
         elements = sequences * self.context * config.layers * 2 * config.kv_heads * config.head_dim
         cache = int(elements * _CACHE_ELEMENT_BYTES[self._cache_dtype])
         memory = vkattn.devices()[self.device.index].limits.memory_bytes

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +20,6 @@ Progress = Callable[[int, int], None]  # what is done, and the total
 Expected = tuple[str, tuple[int, ...], bool]  # a tensor's name, its shape, and whether a file must have it
 
 _VECTOR_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_COPY_BYTES = 4 << 20  # for one thread at a time
 
 
 def check_tensors(file: GGUFFile, expected: Iterable[Expected]) -> None:
@@ -72,8 +69,7 @@ class Uploader:
 
     def __init__(self, file: GGUFFile, device: vkattn.Device, progress: Progress | None) -> None:
         self._tensors, self._device, self._progress = file.tensors, device, progress
-        self._done, self._total = 0, sum(tensor.data.size for tensor in file.tensors.values())
-        self._scratch = np.empty(0, np.uint8)
+        self._done, self._total = 0, file.nbytes
 
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self._tensors
@@ -94,36 +90,37 @@ class Uploader:
     def projection(self, *names: str) -> Projection:
         matrices = [self._tensors[f"{name}.weight"] for name in names]
         sizes = tuple(matrix.shape[0] for matrix in matrices)
-        blocks, shape = self._joined(matrices), (sum(sizes), matrices[0].shape[1])
-        weight = vkattn.QuantizedWeight.from_bytes(blocks, shape, matrices[0].format, self._device)
-        self._count(blocks.size)
+        weight = self._weight(matrices, (sum(sizes), matrices[0].shape[1]))
         biases = {name: self.host_vector(name, "bias") for name in names if f"{name}.bias" in self._tensors}
         if not biases:
             return Projection(weight, None, sizes)
         parts = [biases.get(name, np.zeros(size, np.float32)) for name, size in zip(names, sizes, strict=True)]
         return Projection(weight, vkattn.to_device(np.concatenate(parts), self._device), sizes)
 
-    def _joined(self, matrices: list[StoredTensor]) -> HostArray:
-        """Their bytes in a row, until the next call. Fresh memory, or one thread, would take longer than the upload."""
-        if len(matrices) == 1:
-            return matrices[0].data
-        nbytes = sum(matrix.data.size for matrix in matrices)
-        if self._scratch.size < nbytes:
-            self._scratch = np.empty(nbytes, np.uint8)
-        sources = [
-            matrix.data[start : start + _COPY_BYTES]
-            for matrix in matrices
-            for start in range(0, matrix.data.size, _COPY_BYTES)
-        ]
-        *targets, _ = np.split(self._scratch, np.cumsum([source.size for source in sources]))
-        try:
-            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-                list(threads.map(np.copyto, targets, sources))
-        except RuntimeError:  # no thread starts once the main one has ended
-            np.concatenate(sources, out=self._scratch[:nbytes])
-        return self._scratch[:nbytes]
+    def _weight(self, matrices: list[StoredTensor], shape: tuple[int, int]) -> vkattn.QuantizedWeight:
+        parts = [matrix.data for matrix in matrices]
+        weight = vkattn.QuantizedWeight.from_parts(parts, shape, matrices[0].format, self._device)
+        self._count(sum(part.size for part in parts))
+        return weight
 
     def _count(self, nbytes: int) -> None:
         self._done += nbytes
         if self._progress is not None:
             self._progress(self._done, self._total)
+
+
+class StandIns(Uploader):
+    """Gives weights of undefined values, one for each shape and format, with which a model can be precompiled."""
+
+    def __init__(self, file: GGUFFile, device: vkattn.Device) -> None:
+        super().__init__(file, device, None)
+        self._weights: dict[object, vkattn.QuantizedWeight] = {}
+
+    def vector(self, name: str) -> vkattn.Tensor:
+        return vkattn.empty(self._tensors[f"{name}.weight"].shape, device=self._device)
+
+    def _weight(self, matrices: list[StoredTensor], shape: tuple[int, int]) -> vkattn.QuantizedWeight:
+        key = shape, matrices[0].format
+        if key not in self._weights:
+            self._weights[key] = vkattn.QuantizedWeight.empty(*key, self._device)
+        return self._weights[key]

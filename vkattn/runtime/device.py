@@ -152,10 +152,19 @@ class Device:
             yield graph
 
     @contextmanager
-    def precompile(self) -> Iterator[None]:
-        """A capture that gives no graph. At its end, the pipelines of its calls are compiled on several cores."""
-        with self._capturing_into(Rehearsal(self.taints)):
+    def precompile(self, meanwhile: Callable[[], object] | None = None) -> Iterator[None]:
+        """A capture that gives no graph. At its end, the pipelines of its calls are compiled on several cores.
+
+        While they are, this thread calls `meanwhile`, which may use the device as any code after the block may.
+        """
+        if meanwhile is not None and not callable(meanwhile):
+            raise ArgumentTypeError(f"meanwhile is {type(meanwhile).__name__}; pass a function of no arguments")
+        rehearsal = Rehearsal(self.taints)
+        with self._capturing_into(rehearsal):
             yield
+        kernels = list(rehearsal.kernels)
+        del rehearsal  # with the memory that it holds
+        self.dispatcher.precompile(kernels, meanwhile or (lambda: None), self.operation)
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:

@@ -6,6 +6,7 @@ resource is freed by dropping the last reference to it; the back end keeps what 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -16,6 +17,8 @@ from vkattn.runtime.capabilities import Capabilities
 
 if TYPE_CHECKING:
     from vkattn.runtime.taint import Taint
+
+Hold = Callable[[], AbstractContextManager[None]]  # holds the device's lock for a block
 
 
 class Buffer:
@@ -146,8 +149,12 @@ class Dispatcher(ABC):
         """Raise `PipelineError` if the driver refuses the dispatch's kernel. Nothing runs."""
 
     @abstractmethod
-    def precompile(self, kernels: Sequence[Kernel]) -> None:
-        """Have as many of these ready as it can. One that fails is left to the call that needs it."""
+    def precompile(self, kernels: Sequence[Kernel], meanwhile: Callable[[], object], hold: Hold) -> None:
+        """Have as many of these ready as it can. One that fails is left to the call that needs it.
+
+        Unlike the others, it is called without the device's lock, and takes that with `hold`. It calls `meanwhile`
+        once, without the lock.
+        """
 
     @abstractmethod
     def dispatch(self, dispatch: Dispatch) -> None:

@@ -19,17 +19,16 @@ class Rehearsal(Graph):
         self._taints = taints
         self.plans: dict[Any, Any] = {}
         self.self_tests: set[str] = set()  # the families whose self-tests it has rehearsed
-        self._kernels: dict[Kernel, None] = {}  # in the order of their first use
+        self.kernels: dict[Kernel, None] = {}  # in the order of their first use
 
     def _take(self, dispatch: Dispatch, dispatcher: Dispatcher) -> None:
         self._add(dispatch)
 
     def _add(self, dispatch: Dispatch) -> None:
-        self._kernels[dispatch.kernel] = None
+        self.kernels[dispatch.kernel] = None
         self._temporaries.stand_in(dispatch, 0)
 
     def _finish(self, dispatcher: Dispatcher) -> None:
         never_computed = Taint(self._taints, _NEVER_COMPUTED, lambda: None)
         for buffer in self._temporaries.living_results():
             buffer.taints += (never_computed,)
-        dispatcher.precompile(list(self._kernels))

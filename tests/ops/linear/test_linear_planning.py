@@ -112,6 +112,12 @@ def test_a_large_card_is_filled_in_one_launch(shape, tokens, family):
     assert tokens > 1 or splits == 1
 
 
+@pytest.mark.parametrize(("rows", "depth", "splits"), [(2048, 2048, 1), (3072, 2048, 1), (2048, 8192, 4)])
+def test_short_rows_take_smaller_tiles_and_not_splits(rows, depth, splits):
+    hardware = hardware_for(dataclasses.replace(DEVICES[0], compute_units=132))
+    assert plans_for(hardware, LinearProblem("Q4_K", rows, depth, 512, FLOAT32))[0].choice["splits"] == splits
+
+
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
 @pytest.mark.parametrize("tokens", [1, 2, 4])
 def test_a_matvec_workgroup_fits_the_registers_of_a_compute_unit(format, tokens):

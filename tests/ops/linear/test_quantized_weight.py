@@ -147,3 +147,38 @@ def test_words_that_straddle_rows():
     blocks, x = random_blocks("Q8_0", 2, 32), normal(3, 32)
     weight = QuantizedWeight.from_bytes(blocks.ravel().view(np.uint32), (2, 32), "Q8_0")
     assert error(vkattn.linear(x, weight, kernel="tiled"), x @ dequantize(blocks, "Q8_0").T) < 1e-5
+
+
+@pytest.mark.parametrize("heights", [(45,), (1, 33, 11), (32, 13)])
+def test_parts_load_as_their_concatenation(device, monkeypatch, heights):
+    """Uploads of a band at a time, whose edges fall inside the parts. The last part sets the prescale."""
+    monkeypatch.setattr("vkattn.ops.linear.repack._UPLOAD_BYTES", 1)
+    monkeypatch.setattr("vkattn.ops.linear.repack._THREADED_SCAN_BYTES", 1000)
+    values = normal(45, 256)
+    values[-1] *= 1e6
+    first, *others = np.split(values, np.cumsum(heights)[:-1])
+    joined = QuantizedWeight.from_parts([first.tobytes(), *others], values.shape, "F32", device)
+    assert 2**14 <= np.abs(values).max() * joined.pieces[0].prescale < 2**15
+    x = normal(1, 256)
+    np.testing.assert_allclose(vkattn.linear(x, joined), x.astype(np.float64) @ values.T, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("lengths", [(), (34,), (34, 68), (17, 51), (68, 0)])
+def test_parts_must_be_whole_rows_that_add_up(lengths):
+    with pytest.raises(vkattn.InvalidArgumentError, match="one or more Q8_0 rows of 34 bytes, 2 in all"):
+        QuantizedWeight.from_parts([bytes(length) for length in lengths], (2, 32), "Q8_0")
+
+
+def test_parts_must_be_a_list_of_the_formats_type():
+    with pytest.raises(vkattn.ArgumentTypeError, match="parts is bytes"):
+        QuantizedWeight.from_parts(bytes(68), (2, 32), "Q8_0")
+    with pytest.raises(vkattn.InvalidArgumentError, match="contradicts the format"):
+        QuantizedWeight.from_parts([np.ones((2, 32), np.float32)], (4, 32), "F16")
+
+
+def test_an_empty_weight_has_the_size_of_a_loaded_one_and_uploads_nothing(device):
+    uploaded = device.statistics().bytes_uploaded
+    empty = QuantizedWeight.empty((12, 512), "Q4_K", device)
+    assert device.statistics().bytes_uploaded == uploaded
+    loaded = QuantizedWeight.from_bytes(random_blocks("Q4_K", 12, 512), (12, 512), "Q4_K", device)
+    assert (empty.shape, empty.format, empty.nbytes) == (loaded.shape, loaded.format, loaded.nbytes)

@@ -6,6 +6,7 @@ from vkattn.core.arrays import upload
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32, HostArray
 from vkattn.ops.linear.plan.plans import Family, Hardware, LinearProblem, plans
+from vkattn.ops.linear.repack import repack
 from vkattn.ops.linear.run import run_plan
 from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
@@ -23,9 +24,10 @@ def gives_known_values(device: Device, hardware: Hardware, family: Family) -> bo
     random = np.random.default_rng(0)
     blocks, values = _known_weights(random)
     x = (random.standard_normal((tokens, problem.depth)) * np.geomspace(1, 1e5, tokens)[:, None]).astype(np.float32)
-    weight = QuantizedWeight.from_bytes(blocks, values.shape, "Q5_K", device)
+    [piece] = QuantizedWeight.empty(values.shape, "Q5_K", device).pieces
+    piece = repack([blocks.reshape(_ROWS, -1)], piece)  # a rehearsal would not see the kernel of `from_bytes`
     out = Tensor.empty(device, (tokens, _ROWS), FLOAT32)
-    run_plan(plan, upload(x, device, "x"), weight.pieces, None, out)
+    run_plan(plan, upload(x, device, "x"), [piece], None, out)
     got = out.numpy()
     want = x @ values.T
     return bool((np.abs(got - want).max(axis=1) <= 3e-3 * np.abs(want).max(axis=1)).all())

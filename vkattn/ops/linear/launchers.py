@@ -10,8 +10,9 @@ from vkattn.integers import ceil_div, next_power_of_two, previous_power_of_two, 
 from vkattn.ops.linear.formats import GROUP, QUAD
 from vkattn.ops.linear.packed import PackedRows
 from vkattn.ops.linear.plan.tilings import SUM_THREADS, LinearTiling
+from vkattn.runtime.capabilities import Capabilities
 
-_CACHED = 8  # vectors of a token that an invocation of linear_to_half.comp keeps in registers
+_MOST_CACHED = 8  # vectors of a token that an invocation of linear_to_half.comp keeps in registers
 
 
 ACTIVATIONS = ("silu", "gelu_tanh")  # in the order of prologue.glsl's numbers
@@ -69,16 +70,23 @@ def _token_stride(tensor: Tensor | None) -> int:
     return 0 if tensor is None or tensor.shape[0] == 1 else tensor.strides[0]
 
 
+def _conversion_shape(capabilities: Capabilities, tokens: int, vectors: int) -> tuple[int, int]:
+    """The invocations for a token, and the vectors that each caches. Few tokens are bound by latency, so take more."""
+    limits, is_software = capabilities.limits, capabilities.type == "software"
+    most = previous_power_of_two(min(limits.workgroup_invocations, limits.workgroup_size[0], 1024))
+    each = _MOST_CACHED if is_software else 4 if tokens > capabilities.compute_units else 1
+    threads = min(max(next_power_of_two(ceil_div(vectors, each)), 64), most)
+    return threads, _MOST_CACHED if is_software else min(ceil_div(vectors, threads), _MOST_CACHED)
+
+
 def convert_tokens(x: Tensor, prologue: Prologue, to_half: bool, native_halves: bool) -> Tokens:
     """`x` after the prologue: in fp32, or in fp16 with each token prescaled by a power of two into fp16's range."""
     if prologue.is_empty and (x.dtype == FLOAT16 or not to_half):
         return Tokens(x)
     device, (tokens, depth) = x.device, x.shape
-    limits = device.capabilities.limits
     vectors = depth // 4
-    most_threads = previous_power_of_two(min(limits.workgroup_invocations, limits.workgroup_size[0], 512))
-    threads = min(max(next_power_of_two(ceil_div(vectors, _CACHED)), 64), most_threads)
-    constants = {"THREADS": threads, "CACHED": _CACHED, "X_FORMAT": FORMATS[x.dtype], "NATIVE_HALVES": native_halves}
+    threads, cached = _conversion_shape(device.capabilities, tokens, vectors)
+    constants = {"THREADS": threads, "CACHED": cached, "X_FORMAT": FORMATS[x.dtype], "NATIVE_HALVES": native_halves}
     kernel = specialize("linear_to_half", {**constants, "TO_HALF": to_half, **prologue.constants})
     values = Tensor.empty(device, x.shape, FLOAT16 if to_half else FLOAT32)
     scales = Tensor.empty(device, (tokens,), FLOAT32) if to_half else None

@@ -1,6 +1,11 @@
 """Moves weights between GGUF's blocks and the layout that the kernels read."""
 
+import contextlib
+import functools
+import itertools
 import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from vkattn.core.launch import launch, specialize
 from vkattn.core.tensor import Tensor
@@ -13,6 +18,8 @@ from vkattn.runtime.device import Device
 _THREADS = 32
 _UPLOAD_BYTES = 1 << 24  # of blocks at a time, so that a weight is never on the device twice
 _WORK_PER_WEIGHT = 8
+_SCAN_THREADS = 4
+_THREADED_SCAN_BYTES = 1 << 20
 
 
 def empty_rows(device: Device, format: BlockFormat, rows: int, depth: int, band_rows: int) -> PackedRows:
@@ -20,22 +27,45 @@ def empty_rows(device: Device, format: BlockFormat, rows: int, depth: int, band_
     return PackedRows(records, format, rows, depth, band_rows, 1.0)
 
 
-def repack(blocks: HostArray, target: PackedRows) -> PackedRows:
-    """Fill `target` from uint8 [rows, bytes of a row], and return it with its `prescale`."""
+def rows_among(parts: Sequence[HostArray], first: int, count: int) -> list[HostArray]:
+    """Views of some rows of the matrix that `parts` would make if they were concatenated."""
+    starts = itertools.accumulate(map(len, parts), initial=-first)
+    views = (part[max(-start, 0) : max(count - start, 0)] for part, start in zip(parts, starts, strict=False))
+    return [view for view in views if len(view)]
+
+
+def repack(parts: Sequence[HostArray], target: PackedRows) -> PackedRows:
+    """Fill `target` from `parts`, each uint8 [rows, bytes of a row], and return it with its `prescale`."""
     device, format = target.records.device, target.format
+    row_bytes = format.row_bytes(target.depth)
     most_rows = min(
-        _UPLOAD_BYTES // format.row_bytes(target.depth),
-        device.capabilities.limits.submission_work // (target.depth * _WORK_PER_WEIGHT),
+        _UPLOAD_BYTES // row_bytes, device.capabilities.limits.submission_work // (target.depth * _WORK_PER_WEIGHT)
     )
-    bound = 0.0
-    for first_row, rows in spans(target.rows, max(most_rows // target.band_rows, 1) * target.band_rows):
-        data = blocks[first_row : first_row + rows].ravel()
-        bound = max(bound, format.magnitude_bound(data))
-        source = Tensor.empty(device, data.shape, data.dtype)
-        device.upload(source.buffer, 0, data, data.dtype)
+    step = max(most_rows // target.band_rows, 1) * target.band_rows
+    uploads = {span: rows_among(parts, *span) for span in spans(target.rows, step)}
+    bounds = [_start_scan(device, format, view) for views in uploads.values() for view in views]
+    for (first_row, rows), views in uploads.items():
+        source, offset = Tensor.empty(device, (rows * row_bytes,), views[0].dtype), 0
+        for view in views:
+            device.upload(source.buffer, offset, view.ravel(), view.dtype)
+            offset += view.size
         _launch_repack(source, target.narrow(first_row, rows))
+    bound = max(wait() for wait in bounds)
     exponent = 0 if format.name == "F16" else 15 - math.frexp(bound)[1]
     return target._replace(prescale=math.ldexp(1, min(exponent, 126)))
+
+
+def _start_scan(device: Device, format: BlockFormat, blocks: HostArray) -> Callable[[], float]:
+    """Returns what gives their `magnitude_bound`. On one core that takes longer than their upload."""
+
+    def scan() -> float:
+        return format.magnitude_bound(blocks.ravel())
+
+    if blocks.size >= _THREADED_SCAN_BYTES:
+        threads = device.memo("scanning threads", functools.partial(ThreadPoolExecutor, _SCAN_THREADS, "vkattn-scan"))
+        with contextlib.suppress(RuntimeError):  # no thread starts at exit, or under a tight memory cap
+            return threads.submit(scan).result
+    return scan
 
 
 def _launch_repack(blocks: Tensor, target: PackedRows) -> None:

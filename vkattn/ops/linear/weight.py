@@ -17,7 +17,8 @@ from vkattn.integers import ceil_div, spans
 from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS, QUAD, BlockFormat
 from vkattn.ops.linear.packed import PackedRows
 from vkattn.ops.linear.plan.plans import band_rows, piece_rows
-from vkattn.ops.linear.repack import empty_rows, repack
+from vkattn.ops.linear.repack import empty_rows, repack, rows_among
+from vkattn.runtime.device import Device
 
 
 class QuantizedWeight:
@@ -57,19 +58,35 @@ class QuantizedWeight:
                 f"data has a length of {array.nbytes:,} bytes, but {block_format.name} weights of shape "
                 f"{(rows, depth)} take {rows * row_bytes:,}; check the shape and the format"
             )
-        device = common_device(device, {})
-        limits = device.capabilities.limits
-        most_rows = piece_rows(limits, block_format, depth)
-        nbytes = ceil_div(rows, QUAD) * block_format.record_bytes(depth)
-        if nbytes > limits.memory_bytes:
-            raise OutOfMemoryError(f"data takes {nbytes:,} bytes, and {device.name} has {limits.memory_bytes:,}")
-        with device.unobserved():
-            band = band_rows(device.capabilities, block_format)
-            targets = {
-                first: empty_rows(device, block_format, count, depth, band) for first, count in spans(rows, most_rows)
-            }
-            blocks = _rows_of_bytes(array, rows)
-            return cls(tuple(repack(blocks[first : first + target.rows], target) for first, target in targets.items()))
+        return cls(_load([array], [rows], depth, block_format, common_device(device, {})))
+
+    @classmethod
+    @torch_guarded
+    def from_parts(
+        cls, parts: Sequence[Any], shape: Sequence[int], format: str, device: DeviceLike | None = None
+    ) -> QuantizedWeight:
+        """As `from_bytes` of the concatenated `parts`, each of which holds whole rows, with no copy on the host."""
+        block_format = _block_format(format)
+        rows, depth = _matrix_shape(shape, block_format)
+        if not isinstance(parts, list | tuple):
+            raise ArgumentTypeError(f"parts is {type(parts).__name__}; pass a list of what from_bytes takes as data")
+        arrays, row_bytes = [_array_of(part) for part in parts], block_format.row_bytes(depth)
+        heights = [array.nbytes // row_bytes for array in arrays]
+        for array, height in zip(arrays, heights, strict=True):
+            _check_elements(array, block_format, (height, depth))
+        if sum(heights) != rows or any(array.nbytes % row_bytes or not array.size for array in arrays):
+            raise InvalidArgumentError(
+                f"parts have lengths of {[array.nbytes for array in arrays]} bytes, but each must be one or more "
+                f"{block_format.name} rows of {row_bytes:,} bytes, {rows:,} in all; check the shape and the format"
+            )
+        return cls(_load(arrays, heights, depth, block_format, common_device(device, {})))
+
+    @classmethod
+    def empty(cls, shape: Sequence[int], format: str, device: DeviceLike | None = None) -> QuantizedWeight:
+        """One of undefined values. In `precompile()` it stands in for a weight that is not loaded yet."""
+        block_format = _block_format(format)
+        rows, depth = _matrix_shape(shape, block_format)
+        return cls(tuple(_allocate(rows, depth, block_format, common_device(device, {})).values()))
 
     @classmethod
     def from_gguf(cls, tensor: Any, device: DeviceLike | None = None) -> QuantizedWeight:
@@ -97,6 +114,27 @@ class QuantizedWeight:
 
     def __repr__(self) -> str:
         return f"QuantizedWeight(shape={self.shape}, format={self.format!r}, device={self.device.name!r})"
+
+
+def _allocate(rows: int, depth: int, format: BlockFormat, device: Device) -> dict[int, PackedRows]:
+    """The pieces, by their first rows."""
+    limits = device.capabilities.limits
+    most_rows = piece_rows(limits, format, depth)
+    nbytes = ceil_div(rows, QUAD) * format.record_bytes(depth)
+    if nbytes > limits.memory_bytes:
+        raise OutOfMemoryError(f"data takes {nbytes:,} bytes, and {device.name} has {limits.memory_bytes:,}")
+    band = band_rows(device.capabilities, format)
+    with device.unobserved():
+        return {first: empty_rows(device, format, count, depth, band) for first, count in spans(rows, most_rows)}
+
+
+def _load(
+    arrays: list[HostArray], heights: list[int], depth: int, format: BlockFormat, device: Device
+) -> tuple[PackedRows, ...]:
+    with device.unobserved():
+        targets = _allocate(sum(heights), depth, format, device)
+        parts = list(map(_rows_of_bytes, arrays, heights))
+        return tuple(repack(rows_among(parts, first, target.rows), target) for first, target in targets.items())
 
 
 def _block_format(format: object) -> BlockFormat:

@@ -20,6 +20,7 @@ from vkattn.runtime.dispatcher import (
     BufferRange,
     Dispatch,
     Dispatcher,
+    Hold,
     Image,
     Kernel,
     Recording,
@@ -121,8 +122,9 @@ class KomputeDispatcher(Dispatcher):
             self._prepare(dispatch)
             self._accepted.add(dispatch.kernel)
 
-    def precompile(self, kernels: Sequence[Kernel]) -> None:
+    def precompile(self, kernels: Sequence[Kernel], meanwhile: Callable[[], object], hold: Hold) -> None:
         """kp cannot make a pipeline without its tensors."""
+        meanwhile()
 
     def dispatch(self, dispatch: Dispatch) -> None:
         self.run((dispatch,))

@@ -22,6 +22,7 @@ from vkattn.runtime.dispatcher import (
     BufferRange,
     Dispatch,
     Dispatcher,
+    Hold,
     Image,
     Kernel,
     Recording,
@@ -121,8 +122,8 @@ class VulkanDispatcher(Dispatcher):
     def compile(self, dispatch: Dispatch) -> None:
         self._pipelines.get(dispatch.kernel)
 
-    def precompile(self, kernels: Sequence[Kernel]) -> None:
-        self._pipelines.compile_together(kernels)
+    def precompile(self, kernels: Sequence[Kernel], meanwhile: Callable[[], object], hold: Hold) -> None:
+        self._pipelines.compile_together(kernels, meanwhile, hold)
 
     def dispatch(self, dispatch: Dispatch) -> None:
         views: list[object] = []

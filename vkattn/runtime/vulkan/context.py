@@ -83,7 +83,7 @@ class Context:
         return self._cleanups.pop(id(self.dropped.popleft()))[1]
 
     def handle_counts(self) -> dict[str, int]:
-        return dict(Counter(handle.kind for handle in self._live))
+        return dict(Counter(handle.kind for handle in list(self._live)))  # compiling threads may add some
 
     def close(self) -> None:
         self.calls.vkDeviceWaitIdle(self.device)  # a lost device reports an error, and may be destroyed all the same

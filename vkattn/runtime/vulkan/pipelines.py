@@ -4,12 +4,13 @@ import contextlib
 import functools
 import struct
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 
 from vkattn.compiler.module import PACK_CODES, BindingKind, Module
 from vkattn.errors import OutOfMemoryError, PipelineError, UnsupportedError
 from vkattn.runtime import disk_cache, host_memory
-from vkattn.runtime.dispatcher import Kernel
+from vkattn.runtime.dispatcher import Hold, Kernel
 from vkattn.runtime.vulkan.api import NULL, CData, enumerate_all, error_for, ffi, result_name, text, vk
 from vkattn.runtime.vulkan.compiler_threads import CompilerThreads
 from vkattn.runtime.vulkan.context import Context, Handle
@@ -114,22 +115,28 @@ class Pipelines:
             self._kept.move_to_end(kernel)
         return pipeline
 
-    def compile_together(self, kernels: Sequence[Kernel]) -> None:
+    def compile_together(self, kernels: Sequence[Kernel], meanwhile: Callable[[], object], hold: Hold) -> None:
         """A driver compiles a pipeline on the calling thread, and locks its own cache."""
-        missing = [kernel for kernel in kernels if kernel not in self._kept]
-        jobs = [
-            functools.partial(self._compile, kernel, self._layout(kernel.module), self._open_driver_cache())
-            for kernel in missing
-        ]
-        self._compilers.stop()
-        self._compilers = CompilerThreads()
-        for kernel, job in zip(missing, self._compilers.run(jobs), strict=False):
-            with contextlib.suppress(UnsupportedError, OutOfMemoryError):
-                self._keep(kernel, job.result())
+        with contextlib.ExitStack() as running:
+            with hold():
+                missing = [kernel for kernel in kernels if kernel not in self._kept]
+                jobs = [
+                    functools.partial(self._compile, kernel, self._layout(kernel.module), self._open_driver_cache())
+                    for kernel in missing
+                ]
+                self._compilers.stop()
+                self._compilers = CompilerThreads()
+                futures = running.enter_context(self._compilers.running(jobs))
+            meanwhile()
+        with hold():
+            for kernel, job in zip(missing, futures, strict=False):
+                with contextlib.suppress(UnsupportedError, OutOfMemoryError, CancelledError):
+                    if kernel not in self._kept:
+                        self._keep(kernel, job.result())
 
     def save(self) -> None:
         """Write the driver's cache, with what other processes have added, and let go of it."""
-        self._compilers.stop()  # a second Ctrl-C may have left some running
+        self._compilers.stop()  # a second Ctrl-C may have left some running, or this is another thread
         context, cache = self._context, self._driver_cache
         if cache is None:
             return

@@ -16,6 +16,7 @@ IN_FLIGHT = 16
 _COMMANDS_PER_SUBMISSION = 256
 _WAIT_SLICE_NS = 50_000_000  # Python sees Ctrl-C between two slices
 _SPIN_SECONDS = 200e-6  # waking a thread takes longer than a small dispatch does
+_IDLING_SPIN_SECONDS = 10e-3  # a discrete GPU with nothing more to run would idle until the thread woke
 _NOT_YET = (vk.VK_NOT_READY, vk.VK_TIMEOUT)
 
 
@@ -37,6 +38,7 @@ class Queue:
         self._frames = [_Frame(context) for _ in range(IN_FLIGHT)]
         self._budget = context.capabilities.limits.submission_work
         self._spins = context.capabilities.type != "software"  # which needs the core for the work itself
+        self._last_spin = _IDLING_SPIN_SECONDS if context.capabilities.type == "discrete" else _SPIN_SECONDS
         self._batches: deque[list[Command] | CommandBuffer] = deque()  # each will be one submission
         self._work = 0  # of the last batch
         self._retired: deque[tuple[int, Cleanup]] = deque()
@@ -89,7 +91,8 @@ class Queue:
             self.flush()
         if submission > self.completed:
             frame = self._frames[submission % IN_FLIGHT]
-            result = self._spin(frame.fence) if self._spins else vk.VK_NOT_READY
+            seconds = self._last_spin if submission == self.submitted else _SPIN_SECONDS
+            result = self._spin(frame.fence, seconds) if self._spins else vk.VK_NOT_READY
             while result in _NOT_YET:
                 result = self._calls.vkWaitForFences(self._device, 1, frame.fences, 1, _WAIT_SLICE_NS)
             check(result, "waiting for the device")
@@ -122,11 +125,11 @@ class Queue:
         calls, frame = self._calls, self._empty
         calls.vkResetFences(self._device, 1, frame.fences)
         check(calls.vkQueueSubmit(self._raw, 1, frame.commands.submit_info, frame.fence), "submitting work")
-        if not (poll and self._spins) or self._spin(frame.fence) != vk.VK_SUCCESS:
+        if not (poll and self._spins) or self._spin(frame.fence, self._last_spin) != vk.VK_SUCCESS:
             check(calls.vkWaitForFences(self._device, 1, frame.fences, 1, 2**64 - 1), "waiting for the device")
 
-    def _spin(self, fence: CData) -> int:
-        status, device, deadline = self._calls.vkGetFenceStatus, self._device, time.perf_counter() + _SPIN_SECONDS
+    def _spin(self, fence: CData, seconds: float) -> int:
+        status, device, deadline = self._calls.vkGetFenceStatus, self._device, time.perf_counter() + seconds
         result: int = status(device, fence)
         while result > 0 and time.perf_counter() < deadline:
             result = status(device, fence)

@@ -8,6 +8,7 @@ from vkattn.runtime.capabilities import Capabilities, Limits
 
 _FIXED_LOOPS = 2048  # set aside for loading Q and storing results
 FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
+_FEWEST_BUSY_SPLIT_KEYS = 4096  # the same, where nearly all matrix units have a workgroup without splitting
 _FEWEST_PIECE_KEYS = 1024
 
 
@@ -21,7 +22,9 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
 
     Enough to fill the device once, and to stay under its loop limit.
     """
-    to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // FEWEST_SPLIT_KEYS)
+    is_busy = tiling.uses_matrix_units and 8 * workgroups >= 7 * capabilities.compute_units
+    fewest_keys = _FEWEST_BUSY_SPLIT_KEYS if is_busy else FEWEST_SPLIT_KEYS
+    to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // fewest_keys)
     limits = capabilities.limits
     return max(min(to_fill, most_splits(limits)), fewest_splits(limits, tiling, keys))
 

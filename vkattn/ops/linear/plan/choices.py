@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vkattn.integers import ceil_div, previous_power_of_two, round_up
-from vkattn.ops.linear.formats import QUAD
+from vkattn.ops.linear.formats import BLOCK_FORMATS, QUAD
 from vkattn.ops.linear.plan.tilings import Choice, Family, Hardware, LinearProblem
 
 
@@ -71,11 +71,13 @@ def _direct(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
     shape, row_tiles = hardware.matrix, hardware.quad_tiles
     sizes = [(2, shape.n, 2, 1)]  # subgroups, tokens, octets, and the workgroups that a compute unit's registers hold
     if not hardware.is_software:
-        tokens = max(min(problem.tokens, 128), shape.n)
+        widest = 64 if BLOCK_FORMATS[problem.format].has_code_table else 128  # its 8-bit codes take the registers
+        tokens = max(min(problem.tokens, widest), shape.n)
         octets = 2 if tokens > 64 else 4
         thin = [(4, tokens, 4, 4)] if tokens <= 16 else []
         narrower = max(tokens // 2, shape.n)
-        sizes = [*thin, (8, tokens, octets, 1), (4, tokens, octets // 2, 2), (8, narrower, 4, 1), *sizes]
+        small = _small_tiles(hardware, problem) if tokens > 64 else []
+        sizes = [*thin, *small, (8, tokens, octets, 1), (4, tokens, octets // 2, 2), (8, narrower, 4, 1), *sizes]
     for subgroups, tokens, octets, per_unit in sizes:
         choice = {"family": Family.COOPMAT_DIRECT, "threads": subgroups * hardware.lanes, "row_tiles": row_tiles}
         choice |= {"token_tiles": ceil_div(tokens, shape.n), "octets": octets}
@@ -83,12 +85,22 @@ def _direct(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
             yield choice | {"splits": splits}
 
 
+def _small_tiles(hardware: Hardware, problem: LinearProblem) -> list[tuple[int, int, int, int]]:
+    """A size for `_direct`, if its largest would fill the device only by splits too short to pay for their sum."""
+    tiles = ceil_div(problem.rows, 8 * hardware.quad_tiles * hardware.matrix.m) * ceil_div(problem.tokens, 128)
+    splits = hardware.capabilities.compute_units // tiles
+    if splits < 2 or problem.groups // splits > 32:
+        return []
+    return [(8 if splits <= 3 else 4, 64, 4, 1)]
+
+
 def _coopmat_matvec(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
     """About 16 subgroups on each compute unit keep memory busy."""
     tiles = ceil_div(problem.rows, hardware.quad_tiles * hardware.matrix.m)
     steps = ceil_div(problem.groups, hardware.step_groups)
     best = min(previous_power_of_two(hardware.capabilities.compute_units * 16 // tiles), 16)
-    if best == 16 and problem.tokens == 1 and problem.bits <= 6:  # registers allow more, if they share the row evenly
+    stored_bits = BLOCK_FORMATS[problem.format].bits
+    if best == 16 and problem.tokens == 1 and stored_bits <= 6:  # registers allow more, if they share the row evenly
         best = max((count for count in (20, 24, 28) if steps % count == 0), default=best)
     most = 2 if hardware.is_software else steps
     tokens = min(problem.tokens, 2, hardware.matrix.n // hardware.step_groups)
