@@ -11,6 +11,7 @@ from attention_cases import FP32, normal, qkv
 from public_calls import NAMES, filled_cache, public_calls
 
 import vkattn
+from vkattn.integrations import flash_attn
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 
@@ -88,6 +89,21 @@ CALLS = {
     "QuantizedLinear": lambda: (quantized_linear(), dict(weight=public_calls()["linear"][1]["w"])),
     "from_linear": lambda: (quantized_linear().from_linear, dict(layer=torch_layer())),
     "register": lambda: (transformers().register, dict(name="vkattn with wrong arguments")),
+    "flash_attn_kvpacked_func": lambda: (
+        flash_attn.flash_attn_kvpacked_func,
+        dict(q=normal(1, 2, 1, 8), kv=normal(1, 2, 2, 1, 8)),
+    ),
+    "flash_attn_varlen_func": lambda: (
+        flash_attn.flash_attn_varlen_func,
+        dict(q=normal(2, 1, 8), k=normal(1, 2, 1, 8), v=normal(1, 2, 1, 8), block_table=np.array([[0]]))
+        | dict(cu_seqlens_q=np.array([0, 2]), cu_seqlens_k=np.array([0, 2]), max_seqlen_q=2, max_seqlen_k=2),
+    ),
+    "flash_attn_with_kvcache": lambda: (
+        flash_attn.flash_attn_with_kvcache,
+        dict.fromkeys("qkv", normal(1, 1, 1, 8))
+        | dict(k_cache=normal(1, 4, 1, 8), v_cache=normal(1, 4, 1, 8), cache_seqlens=np.array([1]))
+        | dict.fromkeys(("rotary_cos", "rotary_sin"), normal(4, 2)),
+    ),
     "DeviceCache": lambda: (transformers().DeviceCache, {}),
 }
 

@@ -6,6 +6,7 @@ from types import ModuleType
 from vkattn.errors import MissingLibraryError
 
 _LIBRARIES = {"distributed": "torch", "onnx": "onnx", "torch": "torch", "transformers": "torch transformers"}
+_LIBRARIES["flash_attn"] = "numpy"  # it stands in for its library
 
 
 def __getattr__(name: str) -> ModuleType:
