@@ -7,6 +7,7 @@ import torch
 
 from vkattn import Device, DeviceInfo, InvalidArgumentError, UnsupportedError, attention, merge_states, to_device
 from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
+from vkattn.integrations.transformers import _packed
 from vkattn.integrations.transformers._bool_masks import refuse_bool_mask_of_architecture
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, only_selected, pad_keys, visibility_of
@@ -21,6 +22,7 @@ _MODEL_INPUTS = (
     *("use_cache", "return_dict", "router_logits", "deterministic", "layer_idx", "training"),
 )
 _UNSUPPORTED_SETTINGS = ("output_attentions", "alibi", "alibi_slopes", "window_size", "score_mod", "block_mask")
+_PACKING_KERNELS = ("auto", "decode", "coopmat", "portable")
 
 
 class Settings(NamedTuple):
@@ -51,6 +53,11 @@ def attend(
     """[B,H,L,D] in, [B,Lq,H,Dv] out."""
     eager_reads = names_eager_reads(module.__class__)
     refuse_dropout(dropout or 0, "dropout")
+    batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]  # learned queries are shared by a batch
+    queries, keys = query.shape[-2], key.shape[-2]
+    declared = _packed.declared(others, batch, queries, keys) if settings.ignored.isdisjoint(_packed.NAMES) else None
+    if declared is not None:
+        others = {name: value for name, value in others.items() if name not in _packed.NAMES}
     _refuse_unsupported(others, settings.ignored, eager_reads, masked=attention_mask is not None)
     if not settings.bool_masks_hide:
         refuse_bool_mask_of_architecture(module, attention_mask)
@@ -59,13 +66,18 @@ def attend(
     elif s_aux is not None and s_aux is not sinks:
         raise InvalidArgumentError("sinks and s_aux are two names of one argument; pass one of them")
 
-    queries, keys = query.shape[-2], key.shape[-2]
+    causal, packed = getattr(module, "is_causal", False) if is_causal is None else is_causal, None
     if attention_mask is not None:  # it holds causality and the window itself
         if others.get("indices") is not None and "indices" not in settings.ignored:
             attention_mask = only_selected(attention_mask, others["indices"], query.shape[:-1], keys)
         visibility = visibility_of(attention_mask, queries, keys)
+        declared = declared if declared and declared.q_starts.equal(declared.k_starts) else None
+        packed = visibility.packed(declared, batch * queries)
+    elif declared is not None:  # a call that is meant for flash-attn
+        reach = sliding_window - 1 if sliding_window else None
+        visibility, declared = Visibility(), declared._replace(left=reach, right=0 if causal else reach)
+        packed = declared
     elif eager_reads is None or not is_transformers_own(module.__class__):
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         visibility = _declared_visibility(causal, sliding_window, queries, keys)
     else:  # what eager does not read is only a hint to other kernels, and may be wrong
         window = sliding_window if "sliding_window" in eager_reads else None
@@ -73,6 +85,11 @@ def attend(
 
     bias = materialized(position_bias)
     cache, dropped = cache_behind(key, value)
+    sink_per_query = sinks is not None and sinks.shape[2:] == (queries, 1)
+    if cache is not None or bias is not None or sink_per_query or settings.kernel not in _PACKING_KERNELS:
+        packed = None
+    if packed is None and declared is not None:
+        visibility = visibility.within(declared.mask(batch, queries, keys))
     if dropped:
         if attention_mask is None or attention_mask.shape[-1] != dropped + keys:  # else a user's, over all tokens
             visibility = visibility.behind(dropped, queries, keys)
@@ -82,13 +99,14 @@ def attend(
     if cache is not None:
         q, operands = autocast(query).transpose(1, 2), []
     else:
-        batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]  # learned queries are shared by a batch
         q, *operands = (autocast(states).expand(batch, -1, -1, -1).transpose(1, 2) for states in (query, key, value))
         options["device"] = settings.device
 
     def compute() -> torch.Tensor:
+        if packed is not None:
+            return packed.attend(q, *operands, **options)
         run: Callable[..., torch.Tensor] = attention if cache is None else cache.attend
-        if sinks is not None and sinks.shape[2:] == (queries, 1):
+        if sinks is not None and sink_per_query:
             # One for each query, [B,H,Lq,1]: that is one more set of keys, with the sink as its LSE and no value.
             with_lse = options | dict(sinks=None, return_lse=True)
             out, lse = run(q, *operands, **hiding, **with_lse)
@@ -127,7 +145,12 @@ def _refuse_unsupported(
         elif name == "indices":  # of sparse attention, which narrow the mask of a model that eager can run
             matters = eager_reads is None or not masked
         elif name.endswith(_MODEL_INPUTS):
-            matters = name in ("cu_seq_lens_q", "cu_seq_lens_k") and len(value) > 2 and not masked
+            if name in _packed.NAMES and len(value) > 2 and not masked:
+                raise UnsupportedError(
+                    f"the model passes {name} to attention with no mask, but cu_seq_lens_q and cu_seq_lens_k do not "
+                    "both rise from 0 to the batch's tokens, through the start of each item"
+                )
+            matters = False
         else:  # a tensor may take the place of a mask that the model makes only for eager
             matters = eager_reads is None or isinstance(value, torch.Tensor) or name in _UNSUPPORTED_SETTINGS
         if matters or type(value).__name__ == "PagedAttentionCache":

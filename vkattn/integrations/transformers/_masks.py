@@ -12,6 +12,7 @@ from transformers.utils.import_utils import is_tracing
 
 from vkattn import InvalidArgumentError, UnsupportedError
 from vkattn.integrations.transformers._models import refuse_own_attention
+from vkattn.integrations.transformers._packed import Sequences, found_in
 from vkattn.integrations.transformers._stand_in import StandIn, materialized
 
 _ELEMENTS_AT_ONCE = 1 << 22  # of a mask that is compared with a band
@@ -26,6 +27,7 @@ class Visibility(NamedTuple):
     left: int | None = None
     right: int | None = None
     masked_rows: torch.Tensor | None = None  # bool [B,Lq]: the queries that this leaves no key, if there are any
+    sequences: Sequences | None = None  # what `mask` amounts to, if it only keeps packed sequences apart
 
     def options(self, queries: int, keys: int) -> dict[str, Any]:
         """As arguments of `attention`, without the bounds that hide nothing."""
@@ -37,6 +39,19 @@ class Visibility(NamedTuple):
         if (left, right) != (None, None) and self.q_offset != keys - queries:
             options["q_offset"] = self.q_offset
         return options
+
+    def packed(self, declared: Sequences | None, tokens: int) -> Sequences | None:
+        """Self-attention over `tokens`, within any `declared` sequences, if packed sequences can express it."""
+        if self.sequences is not None and self.sequences.q_starts[-1] == tokens:
+            return self.sequences if declared is None else self.sequences.cut_at(declared.q_starts)
+        is_band = self.mask is None and self.q_offset == 0
+        return declared._replace(left=self.left, right=self.right) if declared and is_band else None
+
+    def within(self, visible: torch.Tensor) -> Visibility:
+        """Less the keys where `visible` is False."""
+        if self.mask is None or self.mask.dtype == torch.bool:
+            return self._replace(mask=visible if self.mask is None else self.mask & visible)
+        return self._replace(mask=torch.where(visible, self.mask, -torch.inf))
 
     def behind(self, hidden: int, queries: int, keys: int) -> Visibility:
         """The same, with `hidden` more keys in front of the `keys`, which no query sees."""
@@ -119,7 +134,8 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, **keywords: Any) -
         visible = masking_utils.sdpa_mask(**keywords)
         if visible.shape[1] != 1:
             return masking_utils.eager_mask(**keywords)
-        visibility = Visibility(visible, masked_rows=_if_any(~visible[:, 0].any(-1)))
+        sequences = found_in(visible, keywords.get("local_size"))
+        visibility = Visibility(visible, masked_rows=_if_any(~visible[:, 0].any(-1)), sequences=sequences)
     mask: _LazyMask = _LazyMask.shaped((batch_size, 1, q_length, kv_length), keywords.get("dtype", torch.float32))
     mask.visibility, mask.make = visibility, functools.partial(masking_utils.eager_mask, **keywords)
     return mask
