@@ -1,5 +1,7 @@
 """What `linear` does on the way in and out: a norm, a gated activation, a residual and another dtype."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from attention_cases import BF16, FP16, FP32, is_software, normal, on_gpu, refused
@@ -8,6 +10,7 @@ from quantized import random_weight
 
 import vkattn
 from vkattn import reference
+from vkattn.ops.linear import launchers
 from vkattn.ops.linear.launchers import Prologue
 from vkattn.ops.linear.plan.plans import Family, LinearProblem, plans
 from vkattn.ops.linear.routing import hardware_of
@@ -51,6 +54,16 @@ def test_all_options_at_once(device, kernel, tokens):
     x, options = operands(tokens, values)
     got = vkattn.linear(x, weight, eps=0.01, kernel=kernel, **options)
     assert_each_token_close(got, expected(x, values, eps=0.01, **options), 1e-3 if kernel == "coopmat" else 1e-5)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("tokens", "depth"), [(2, 608), (5, 608), (2, 4608)])
+def test_the_prologue_in_the_workgroups_that_a_gpu_takes(device, monkeypatch, tokens, depth):
+    gpu, shape = dataclasses.replace(device.capabilities, type="discrete", compute_units=4), launchers._conversion_shape
+    monkeypatch.setattr(launchers, "_conversion_shape", lambda _, *sizes: shape(gpu, *sizes))
+    weight, values = random_weight(device, "Q8_0", 22, depth)
+    x, options = operands(tokens, values)
+    assert_each_token_close(vkattn.linear(x, weight, kernel="tiled", **options), expected(x, values, **options), 1e-5)
 
 
 @pytest.mark.once

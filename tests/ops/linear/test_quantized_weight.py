@@ -182,3 +182,13 @@ def test_an_empty_weight_has_the_size_of_a_loaded_one_and_uploads_nothing(device
     assert device.statistics().bytes_uploaded == uploaded
     loaded = QuantizedWeight.from_bytes(random_blocks("Q4_K", 12, 512), (12, 512), "Q4_K", device)
     assert (empty.shape, empty.format, empty.nbytes) == (loaded.shape, loaded.format, loaded.nbytes)
+
+
+@pytest.mark.once
+def test_precompiling_an_empty_weight_readies_its_loading(vulkan_only, make_device):
+    device = make_device()
+    with device.precompile():
+        QuantizedWeight.empty((12, 512), "Q4_K", device)
+    assert device.statistics().pipelines_compiled == 1
+    QuantizedWeight.from_bytes(random_blocks("Q4_K", 12, 512), (12, 512), "Q4_K", device)
+    assert device.statistics().pipelines_compiled == 1

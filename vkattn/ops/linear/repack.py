@@ -14,6 +14,7 @@ from vkattn.integers import ceil_div, spans
 from vkattn.ops.linear.formats import GROUP, QUAD, BlockFormat
 from vkattn.ops.linear.packed import PackedRows
 from vkattn.runtime.device import Device
+from vkattn.runtime.rehearsal import Rehearsal
 
 _THREADS = 32
 _UPLOAD_BYTES = 1 << 24  # of blocks at a time, so that a weight is never on the device twice
@@ -53,6 +54,14 @@ def repack(parts: Sequence[HostArray], target: PackedRows) -> PackedRows:
     bound = max(wait() for wait in bounds)
     exponent = 0 if format.name == "F16" else 15 - math.frexp(bound)[1]
     return target._replace(prescale=math.ldexp(1, min(exponent, 126)))
+
+
+def rehearse_repack(target: PackedRows) -> None:
+    """Have a `precompile()` that is under way compile what loads rows like these."""
+    device = target.records.device
+    if isinstance(device.capturing, Rehearsal):
+        with device.operation():
+            _launch_repack(Tensor.empty(device, (1,), UINT32), target.narrow(0, min(target.rows, target.band_rows)))
 
 
 def _start_scan(device: Device, format: BlockFormat, blocks: HostArray) -> Callable[[], float]:

@@ -17,7 +17,7 @@ from vkattn.integers import ceil_div, spans
 from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS, QUAD, BlockFormat
 from vkattn.ops.linear.packed import PackedRows
 from vkattn.ops.linear.plan.plans import band_rows, piece_rows
-from vkattn.ops.linear.repack import empty_rows, repack, rows_among
+from vkattn.ops.linear.repack import empty_rows, rehearse_repack, repack, rows_among
 from vkattn.runtime.device import Device
 
 
@@ -86,7 +86,9 @@ class QuantizedWeight:
         """One of undefined values. In `precompile()` it stands in for a weight that is not loaded yet."""
         block_format = _block_format(format)
         rows, depth = _matrix_shape(shape, block_format)
-        return cls(tuple(_allocate(rows, depth, block_format, common_device(device, {})).values()))
+        pieces = tuple(_allocate(rows, depth, block_format, common_device(device, {})).values())
+        rehearse_repack(pieces[0])
+        return cls(pieces)
 
     @classmethod
     def from_gguf(cls, tensor: Any, device: DeviceLike | None = None) -> QuantizedWeight:
