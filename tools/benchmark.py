@@ -9,7 +9,7 @@ import typer
 from benchmark_peers.ggml import GgmlRunner
 from benchmark_peers.llama_cpp import LlamaCppRunner
 from benchmark_peers.ncnn_sdpa import NcnnRunner
-from benchmark_peers.torch_cuda import TorchRunner
+from benchmark_peers.torch_cuda import FlexRunner, TorchRunner
 
 from vkattn.bench import suite
 from vkattn.bench.subject import Subject
@@ -18,7 +18,7 @@ from vkattn.errors import InvalidArgumentError, VkattnError
 
 # Peers round more than vkattn does. This tells a wrong result from a rough one.
 TOLERANCE = 3e-2
-PEERS = ("flash", "cudnn", "ggml", "ggml-khr", "ggml-scalar", "ncnn", "llama.cpp")
+PEERS = ("flash", "cudnn", "flex", "ggml", "ggml-khr", "ggml-scalar", "ncnn", "llama.cpp")
 
 
 def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Subject]:
@@ -33,6 +33,10 @@ def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Su
     subjects = (
         torch(suite.FLASH, "FLASH_ATTENTION", 1),
         torch(suite.CUDNN, "CUDNN_ATTENTION", 2),
+        # Its processes compile side by side, so Inductor needs no pool of its own.
+        Subject(
+            suite.FLEX, functools.partial(FlexRunner, device_name), {"TORCHINDUCTOR_COMPILE_THREADS": "1"}, TOLERANCE, 5
+        ),
         ggml(suite.GGML, 6),
         ggml(suite.GGML_KHR, 2, "COOPMAT2"),
         ggml(suite.GGML_SCALAR, 2, "COOPMAT2", "COOPMAT"),

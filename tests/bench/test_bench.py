@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import bench_subjects
@@ -15,14 +16,15 @@ from typer.testing import CliRunner
 
 import vkattn
 from vkattn import reference
-from vkattn.bench import data, report, run, suite, timing, tune
+from vkattn.bench import data, functions, report, run, suite, timing, tune
 from vkattn.bench.operands import attention_operands
 from vkattn.bench.ours import OurRunner
+from vkattn.bench.packed import packed_operands
 from vkattn.bench.results import Results
 from vkattn.bench.sizes import LARGE, SIZES, TINY
 from vkattn.bench.subject import Subject
 from vkattn.bench.suite import Job, Pair, Row
-from vkattn.bench.work import Attention, Linear
+from vkattn.bench.work import Attention, Flex, Linear
 from vkattn.cli import app
 from vkattn.core import tuning
 from vkattn.ops.attention.plan import portable
@@ -80,6 +82,45 @@ def test_operands_are_wrong_until_the_call(device, options):
     assert operands.error() == np.inf
     operands.call(1)
     assert operands.error() < data.tolerance(work)
+
+
+def test_the_packed_rows_have_their_stated_sizes():
+    prompts, _, mixed, apart = (job.work for job in suite.jobs_of(suite.select_rows(LARGE, ["packed"])))
+    assert (sum(prompts.q_lens), min(prompts.q_lens), max(prompts.q_lens)) == (16384, 16, 4096)
+    assert mixed.q_lens == (512, *[1] * 63) and apart == replace(mixed, apart=True)
+    assert (prompts.heads, prompts.kv_heads, prompts.head_dim) == (32, 8, 128)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        *dict.fromkeys(job.work for job in suite.jobs_of(suite.select_rows(TINY, ["packed"]))),
+        Flex("documents", 4, 1, 64, 32),
+        Flex("ALiBi", 4, 1, 64, 32, first_call=True),
+    ],
+    ids=lambda work: work.name,
+)
+def test_packed_sequences_and_functions_are_wrong_until_the_call(device, work):
+    if isinstance(work, Flex) and work.first_call:
+        trial = functions.first_call_trial(device, work)
+        call, error = trial.run, trial.error
+    else:
+        call, _, error = (functions.flex_operands if isinstance(work, Flex) else packed_operands)(device, work, 2)
+    assert error() > 0.03
+    call(1)
+    assert error() < data.tolerance(work)
+
+
+@pytest.mark.parametrize("function", ["documents", "window", "ALiBi", "softcap"])
+def test_the_functions_mean_the_same_to_flex_attention_and_the_check_needs_them(function):
+    from flex_cases import eager, flex, torch
+
+    work = Flex(function, 4, 1, 64, 32, dtype="float32")
+    *inputs, error = functions.flex_data(work)
+    score_mod, mask_mod = functions.functions_of(work, torch, torch.from_numpy).values()
+    blocks = flex.create_block_mask(mask_mod, None, None, 64, 64, "cpu")
+    assert error(eager(*map(torch.from_numpy, inputs), score_mod, blocks, enable_gqa=True)[0].numpy()) < 1e-5
+    assert error(reference.attention(*inputs, causal=True)) > 0.03
 
 
 def test_samples_follow_a_warm_up_and_are_per_round():

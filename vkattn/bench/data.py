@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn import reference
-from vkattn.bench.work import Attention, Linear, Step, Stream, Work
+from vkattn.bench.work import Attention, Flex, Linear, Packed, Step, Stream, Work
 from vkattn.dtypes import FLOAT16, HostArray
 from vkattn.errors import UnsupportedError
 from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS
@@ -64,12 +64,14 @@ def tolerance(work: Work) -> float:
     """The error that vkattn allows itself."""
     if isinstance(work, Attention):
         return 2e-2 if work.keys == "q8_0" else TOLERANCES[np.dtype(work.dtype)]
+    if isinstance(work, Packed | Flex):
+        return TOLERANCES[np.dtype(work.dtype)]
     if isinstance(work, Stream):
         return TOLERANCES[np.dtype(work.result_dtype)]
     return tolerance(work.history) if isinstance(work, Step) else 1e-3
 
 
-def _sample(size: int, count: int) -> HostArray:
+def spread(size: int, count: int) -> HostArray:
     """Evenly spread indices, with the first and the last."""
     return np.unique(np.linspace(0, size - 1, count).astype(int))
 
@@ -77,8 +79,8 @@ def _sample(size: int, count: int) -> HostArray:
 def attention_data(work: Attention) -> AttentionData:
     q = normal(1, (work.batch, work.heads, work.q_len, work.head_dim), work.dtype)
     k, v = (normal(seed, (work.batch, work.kv_heads, work.kv_len, work.head_dim), work.dtype) for seed in (2, 3))
-    items, heads = np.divmod(_sample(work.batch * work.heads, 4), work.heads)
-    rows = _sample(work.q_len, 8)
+    items, heads = np.divmod(spread(work.batch * work.heads, 4), work.heads)
+    rows = spread(work.q_len, 8)
     keys = np.arange(work.kv_len)
     age = rows[:, None] + work.kv_len - work.q_len - keys
     in_reach = (age >= 0) & (age < (work.window or work.kv_len)) if work.causal else True
@@ -94,7 +96,7 @@ def attention_data(work: Attention) -> AttentionData:
 def linear_data(work: Linear) -> LinearData:
     blocks, weights = _random_rows(work.format, work.depth)
     x = normal(1, (work.tokens, work.depth), "float32")
-    tokens, rows = _sample(work.tokens, 8), np.arange(work.rows) % _DISTINCT_ROWS
+    tokens, rows = spread(work.tokens, 8), np.arange(work.rows) % _DISTINCT_ROWS
     want = (x[tokens].astype(np.float64) @ weights.T)[:, rows]
     return LinearData(blocks[rows], x, lambda result: relative_error(result[tokens], want))
 

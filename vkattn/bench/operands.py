@@ -14,7 +14,7 @@ from vkattn.core.tensor import Tensor
 from vkattn.dtypes import HostArray
 from vkattn.runtime.device import Device
 
-_PAGE_SIZE = 16
+PAGE_SIZE = 16
 
 
 class Operands(NamedTuple):
@@ -55,7 +55,7 @@ def _attend(device: Device, work: Attention, data: AttentionData) -> Callable[..
         return filled_cache(device, work, data).attend
     arrays = {"k": _in_layout(data.k, work), "v": _in_layout(data.v, work)}
     if work.keys == "paged":
-        order = np.random.default_rng(0).permutation(work.batch * work.kv_len // _PAGE_SIZE)
+        order = np.random.default_rng(0).permutation(work.batch * work.kv_len // PAGE_SIZE)
         arrays = {name: _pages(array)[order] for name, array in arrays.items()}
         arrays |= {"block_table": np.argsort(order).reshape(work.batch, -1), "kv_lens": np.array(work.visible_keys)}
     if work.padded:
@@ -67,7 +67,7 @@ def _attend(device: Device, work: Attention, data: AttentionData) -> Callable[..
 
 def _pages(array: HostArray) -> HostArray:
     batch, heads, _, size = array.shape
-    return array.reshape(batch, heads, -1, _PAGE_SIZE, size).swapaxes(1, 2).reshape(-1, heads, _PAGE_SIZE, size)
+    return array.reshape(batch, heads, -1, PAGE_SIZE, size).swapaxes(1, 2).reshape(-1, heads, PAGE_SIZE, size)
 
 
 def linear_operands(device: Device, work: Linear, copies: int, weights: list[vkattn.QuantizedWeight]) -> Operands:

@@ -12,13 +12,15 @@ import vkattn
 from vkattn import reference
 from vkattn.bench import limits, suite
 from vkattn.bench.data import attention_data, normal
+from vkattn.bench.functions import first_call_trial, flex_operands
 from vkattn.bench.inference import inference_trial
 from vkattn.bench.operands import attention_operands, filled_cache, linear_operands
+from vkattn.bench.packed import packed_operands
 from vkattn.bench.sizes import Sizes
 from vkattn.bench.streams import stream_operands
 from vkattn.bench.subject import Subject, Trial, cold_caches
 from vkattn.bench.timing import captured, repeated
-from vkattn.bench.work import Attention, Inference, Limit, Linear, Step, Stream, Work
+from vkattn.bench.work import Attention, Flex, Inference, Limit, Linear, Packed, Step, Stream, Work
 from vkattn.core.matrix_order import assume_unknown
 from vkattn.errors import UnsupportedError
 from vkattn.runtime.device import Device
@@ -35,6 +37,7 @@ def our_subjects(index: int, empty_folder: Path) -> list[Subject]:
         Subject(suite.UNKNOWN_LAYOUT, functools.partial(plain, unknown_layout=True), processes=2),
         Subject(suite.PORTABLE, functools.partial(plain, without=["cooperative_matrix"]), processes=2),
         Subject(suite.COLD, plain, cold_caches(str(empty_folder))),
+        Subject(suite.NEW_FUNCTION, plain, cold_caches(str(empty_folder / "functions"))),
         Subject(suite.LIMIT, plain),
     ]
 
@@ -73,10 +76,16 @@ class OurRunner:
             return [inference_trial(self._device(work), work)]
         if isinstance(work, Step):
             return [_bare_submit(device, work) if work.kind.startswith("bare") else _step(device, work)]
+        if isinstance(work, Flex) and work.first_call:
+            return [first_call_trial(device, work)]
         if isinstance(work, Linear):
             operands = linear_operands(device, work, copies, self._weights[work.format, work.rows])
         elif isinstance(work, Stream):
             operands = stream_operands(device, work, copies)
+        elif isinstance(work, Packed):
+            operands = packed_operands(device, work, copies)
+        elif isinstance(work, Flex):
+            operands = flex_operands(device, work, copies)
         elif work.timing == "peak memory":
             # A peak belongs to a device, so this work gets its own.
             device, calls = self._device(work), 1

@@ -1,12 +1,13 @@
 """The benchmark's rows: what is compared with what, and the floor and the goal of each ratio."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from vkattn.bench.sizes import Sizes
-from vkattn.bench.work import Attention, Cost, Inference, Limit, Linear, Step, Stream, Work
+from vkattn.bench.work import Attention, Cost, Flex, Inference, Limit, Linear, Packed, Step, Stream, Work
 from vkattn.errors import InvalidArgumentError
 from vkattn.ops.linear.formats import BLOCK_FORMATS
 
@@ -14,9 +15,11 @@ VKATTN = "vkattn"
 UNKNOWN_LAYOUT = "vkattn, unknown element order"  # of fragments. Saved results name their subjects, so this stays
 PORTABLE = "vkattn, no matrix units"
 COLD = "vkattn, cold caches"
+NEW_FUNCTION = "vkattn, cold caches, after plain attention"
 LIMIT = "limit"
 FLASH = "FlashAttention-2"
 CUDNN = "cuDNN"
+FLEX = "FlexAttention"
 GGML = "ggml"
 GGML_KHR = "ggml, KHR matrices only"
 GGML_SCALAR = "ggml, no matrix units"
@@ -157,6 +160,48 @@ def _decode_rows(sizes: Sizes) -> Iterator[Row]:
         yield Row(f"{title}, q8_0 against fp16", _beside(replace(work, keys="q8_0"), work), goal=1.4)
 
 
+def _spread_lengths(total: int, shortest: int, longest: int) -> tuple[int, ...]:
+    """The longest geometric series that fits `total`, and what it leaves, with short and long ones mixed."""
+    series = (
+        [round(shortest * (longest / shortest) ** (step / steps)) for step in range(steps + 1)]
+        for steps in itertools.count(1)
+    )
+    *_, lengths = itertools.takewhile(lambda each: sum(each) < total, series)
+    lengths.append(total - sum(lengths))
+    return (*lengths[0::3], *lengths[1::3], *lengths[2::3])
+
+
+def _packed_rows(sizes: Sizes) -> Iterator[Row]:
+    _, keys, tokens = sizes.lengths
+    lengths = _spread_lengths(tokens, max(keys // 256, 1), keys)
+    prompts = Packed(sizes.heads, sizes.heads // 4, sizes.head_dims[-1], lengths)
+    title = f"{tokens:,} tokens in {len(lengths)} sequences of {min(lengths)} to {max(lengths):,}"
+    yield Row(title, _versus(prompts, FLASH), floor=0.8, goal=1.0)
+    chunk, singles = sizes.linear_tokens[-1], 4 * sizes.decodes[-1][0] - 1
+    histories = tuple(keys - 7 * sequence % (keys // 32) for sequence in range(1 + singles))
+    mixed = replace(prompts, q_lens=(chunk, *[1] * singles), paged_lens=histories)
+    title = f"A chunk of {chunk} with {singles} single tokens, paged, against two calls"
+    yield Row(title, _beside(mixed, replace(mixed, apart=True)), floor=0.8, goal=1.0)
+
+
+def _function_rows(sizes: Sizes) -> Iterator[Row]:
+    causal = Flex("causal", sizes.heads, sizes.heads // 4, sizes.lengths[-1] // 2, sizes.head_dims[-1])
+    documents, window = replace(causal, function="documents"), replace(causal, function="window")
+    works = {
+        "Causal": causal,
+        f"{len(documents.documents)} documents": documents,
+        f"Window of {window.window:,}": window,
+        "ALiBi": replace(causal, function="ALiBi"),
+        "Softcap": replace(causal, function="softcap"),
+    }
+    for title, work in works.items():
+        yield Row(title, _versus(work, FLEX))
+    yield Row("Geometric mean", tuple(_versus(work, FLEX)[0] for work in works.values()), floor=0.75, goal=1.0)
+    for name, work in (("mask_mod", documents), ("score_mod", works["ALiBi"])):
+        first = replace(work, length=sizes.lengths[0], first_call=True)
+        yield Row(f"First call with a new {name}", _versus(first, ours=NEW_FUNCTION), "seconds", 3, 1)
+
+
 def _linears(sizes: Sizes, format: str, token_counts: Sequence[int]) -> list[Linear]:
     return [Linear(format, *shape, tokens) for tokens in token_counts for shape in (sizes.matrix, sizes.matrix[::-1])]
 
@@ -249,6 +294,8 @@ _GROUPS = {
     "unknown-order": _unknown_layout_rows,
     "portable": _portable_rows,
     "decode": _decode_rows,
+    "packed": _packed_rows,
+    "functions": _function_rows,
     "q5_k": _q5_k_rows,
     "formats": _format_rows,
     "streaming": _streaming_rows,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,74 @@ class Attention:
             int(2 * self.batch * self.head_dim * row_bytes),
             unit if self.timing in ("device", "peak memory") else None,
         )
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Causal attention over sequences of different lengths."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    q_lens: tuple[int, ...]
+    paged_lens: tuple[int, ...] = ()  # of the keys, in a pool of pages. With none, they are packed like the queries
+    apart: bool = False  # one call of `attention` for each run of equal `q_lens`, and not one of `attention_varlen`
+    dtype: str = "float16"
+
+    @property
+    def name(self) -> str:
+        size = f"{sum(self.q_lens)} tokens of {len(self.q_lens)} {self.heads}:{self.kv_heads} heads D{self.head_dim}"
+        return f"packed {size}{' paged' * bool(self.paged_lens)}{' apart' * self.apart}"
+
+    @property
+    def kv_lens(self) -> tuple[int, ...]:
+        return self.paged_lens or self.q_lens
+
+    @property
+    def cost(self) -> Cost:
+        pairs = sum(q * (2 * keys - q) for q, keys in zip(self.q_lens, self.kv_lens, strict=True)) // 2
+        rows = self.heads * sum(self.q_lens) + self.kv_heads * sum(self.kv_lens)
+        return _fused_cost(self, pairs, rows)
+
+
+@dataclass(frozen=True)
+class Flex:
+    """Causal attention on one sequence, with its mask as a `mask_mod`, and ALiBi or softcap as a `score_mod`."""
+
+    function: Literal["causal", "documents", "window", "ALiBi", "softcap"]
+    heads: int
+    kv_heads: int
+    length: int
+    head_dim: int
+    first_call: bool = False
+    dtype: str = "float16"
+
+    @property
+    def name(self) -> str:
+        size = f"1x{self.length} {self.heads}:{self.kv_heads} heads D{self.head_dim}"
+        return f"function {self.function} {size}{' first call' * self.first_call}"
+
+    @property
+    def window(self) -> int:
+        return self.length // 8 if self.function == "window" else self.length
+
+    @property
+    def documents(self) -> list[int]:
+        """Their lengths, which are unequal and end inside tiles."""
+        shares = (0, 3, 4, 9, 11, 18, 22, 28, 37) if self.function == "documents" else (0, 1)
+        return [end - start for start, end in itertools.pairwise(self.length * each // shares[-1] for each in shares)]
+
+    @property
+    def cost(self) -> Cost:
+        pairs = sum(length**2 - max(length - self.window, 0) ** 2 for length in self.documents) // 2
+        cost = _fused_cost(self, pairs, (self.heads + self.kv_heads) * self.length)
+        return cost._replace(unit=None) if self.first_call else cost
+
+
+def _fused_cost(work: Packed | Flex, pairs: int, rows: int) -> Cost:
+    """Of `pairs` of a query and a key in each head, and `rows` of Q and K in all."""
+    nbytes = 2 * rows * work.head_dim * _ELEMENT_BYTES[work.dtype]
+    return Cost(4 * work.heads * pairs * work.head_dim, int(nbytes), "TFLOP/s")
 
 
 @dataclass(frozen=True)
@@ -170,7 +239,7 @@ class Limit:
     cost: Cost
 
 
-Work = Attention | Linear | Stream | Inference | Step | Limit
+Work = Attention | Packed | Flex | Linear | Stream | Inference | Step | Limit
 
 
 def on_device_time(work: Work) -> bool:
@@ -180,7 +249,7 @@ def on_device_time(work: Work) -> bool:
 
 def family(work: Work) -> Hashable:
     """Equal for works that share pipelines or weights, and so are best prepared by one process."""
-    if isinstance(work, Inference):
+    if isinstance(work, Inference | Packed | Flex):
         return work
     if isinstance(work, Linear):
         return work.format
