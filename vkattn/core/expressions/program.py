@@ -94,7 +94,7 @@ def assemble(nodes: list[Node], inputs: Mapping[Input | HeaderWord, int]) -> Pro
     ):
         if count > most:
             raise UnsupportedError(
-                f"the function is too long: it has {count:,} {what}, and the most is {most}; split it"
+                f"the function is too long: it has {count:,} {what}, and the most is {most}; compute a part beforehand"
             )
     words = (functools.reduce(lambda word, field: word << 8 | field, reversed(fields)) for fields in steps)
     return Program(tuple(literals), tuple(words), numbers[nodes[-1]])

@@ -55,8 +55,6 @@ def trace_with_tables(name: str, function: Callable[..., Any], dtypes: Sequence[
     program = assemble(nodes, numbers | {word: places.index((id(word.table), word.axis)) for word in words})
 
     tables = {id(word.table): word.table for word in words}
-    for table in tables.values():
-        note_closed_over(table)
     stored = dict(zip(tables, map(_stored, tables.values()), strict=True))
     starts = dict(zip(tables, _starts(list(stored.values())), strict=True))
     header = tuple(starts[table] if axis is None else stored[table].shape[axis] for table, axis in places)
@@ -118,6 +116,8 @@ def table_words(device: Device, tables: Sequence[ArrayLike]) -> Tensor | None:
     """
     if not tables:
         return None
+    for table in tables:
+        note_closed_over(table)
     arrays = [_stored(table) for table in tables]
     for array in arrays:
         common_device(device, {_TABLE: array})
