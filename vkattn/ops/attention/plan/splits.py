@@ -8,7 +8,7 @@ from vkattn.runtime.capabilities import Capabilities, Limits
 
 _FIXED_LOOPS = 2048  # set aside for loading Q and storing results
 FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
-_FEWEST_BUSY_SPLIT_KEYS = 4096  # the same, where nearly all matrix units have a workgroup without splitting
+_FEWEST_BUSY_SPLIT_KEYS = 2560  # the same, where nearly all matrix units have a workgroup without splitting
 _FEWEST_PIECE_KEYS = 1024
 
 
