@@ -27,7 +27,7 @@ layout(push_constant) uniform Parameters {
 #define RESULTS_ID 7
 #define RESULTS_BINDING 2
 #define RESIDUAL_BINDING 5
-#define PROLOGUE_ID RESIDUAL_ID + 1
+#define PROLOGUE_ID RESIDUAL_ID + 2
 #define PROLOGUE_BINDING 6
 #include "activations.glsl"
 #include "layout.glsl"

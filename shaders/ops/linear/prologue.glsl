@@ -3,6 +3,7 @@
 // and applies `norm_factor` to its results. Include activations.glsl first.
 //
 // The push constants have norm_offset, gate_offset, gate_stride, inverse_depth and eps.
+#include "sigmoid.glsl"
 
 const uint SILU = 0, GELU_TANH = 1;
 layout(constant_id = PROLOGUE_ID) const uint NORM_FORMAT = FORMAT_NONE;
@@ -15,12 +16,6 @@ layout(binding = PROLOGUE_BINDING) readonly buffer NormPairs { uvec2 norm_pairs[
 layout(binding = PROLOGUE_BINDING + 1) readonly buffer Gate { vec4 gate[]; };
 layout(binding = PROLOGUE_BINDING + 1) readonly buffer GatePairs { uvec2 gate_pairs[]; };
 
-// Both are g × sigmoid(u), since (1 + tanh(u / 2)) / 2 is that sigmoid.
-vec4 activated(vec4 g) {
-    vec4 exponent = ACTIVATION == SILU ? g * -1.44269504 : g * (-2.30220820 - 0.102943240 * g * g);
-    return g / (1 + exp2(exponent));
-}
-
 // Four columns of x, as the product is to take them. The squares of the plain x are added to `squares`.
 vec4 load_input(uint token, uint first_column, inout float squares) {
     vec4 values = load_vec4(token, first_column);
@@ -31,7 +26,8 @@ vec4 load_input(uint token, uint first_column, inout float squares) {
     }
     if (GATE_FORMAT != FORMAT_NONE) {
         uint at = (p.gate_offset + min(token, p.tokens - 1) * p.gate_stride + first_column) / 4;
-        values *= activated(GATE_FORMAT == FORMAT_FP32 ? gate[at] : unpack_quad(GATE_FORMAT, gate_pairs[at]));
+        vec4 gates = GATE_FORMAT == FORMAT_FP32 ? gate[at] : unpack_quad(GATE_FORMAT, gate_pairs[at]);
+        values *= sigmoid_weighted(gates, ACTIVATION == GELU_TANH);
     }
     return values;
 }

@@ -1,12 +1,15 @@
-// Reads the bias, adds the residual and writes the result, a quad of rows at a time.
+// Reads the bias, applies the activation, adds the residual and writes the result, a quad of rows at a time.
 #ifndef VKATTN_LINEAR_RESULTS
 #define VKATTN_LINEAR_RESULTS
 #include "common.glsl"
 #include "fp16.glsl"
+#include "sigmoid.glsl"
 
 layout(constant_id = RESULTS_ID) const uint RESULT_FORMAT = FORMAT_FP32;
 layout(constant_id = RESULTS_ID + 1) const bool WHOLE_QUADS = false;  // 4 divides the rows, strides and offsets
 layout(constant_id = RESIDUAL_ID) const uint RESIDUAL_FORMAT = FORMAT_NONE;
+const uint RESULT_PLAIN = 0, RESULT_SILU = 1, RESULT_GELU_TANH = 2, RESULT_GELU = 3, RESULT_RELU = 4;
+layout(constant_id = RESIDUAL_ID + 1) const uint RESULT_ACTIVATION = RESULT_PLAIN;
 
 layout(binding = RESULTS_BINDING) buffer Result { uint result[]; };
 layout(binding = RESULTS_BINDING) writeonly buffer ResultPairs { uvec2 result_pairs[]; };
@@ -14,6 +17,7 @@ layout(binding = RESULTS_BINDING) writeonly buffer ResultVectors { vec4 result_v
 layout(binding = RESULTS_BINDING + 1) readonly buffer Bias { uint bias[]; };
 layout(binding = RESIDUAL_BINDING) readonly buffer Residual { uint residual[]; };
 layout(binding = RESIDUAL_BINDING) readonly buffer ResidualVectors { vec4 residual_vectors[]; };
+layout(binding = RESIDUAL_BINDING) readonly buffer ResidualPairs { uvec2 residual_pairs[]; };
 
 vec4 load_bias(uint quad) {
     vec4 values = vec4(0);
@@ -26,12 +30,25 @@ vec4 load_bias(uint quad) {
     return values;
 }
 
+vec4 activated_result(vec4 x) {
+    if (RESULT_ACTIVATION == RESULT_RELU) return mix(x, vec4(0), lessThan(x, vec4(0)));
+    if (RESULT_ACTIVATION != RESULT_GELU) return sigmoid_weighted(x, RESULT_ACTIVATION == RESULT_GELU_TANH);
+    // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun, which is off by 7.5e-8 at most.
+    vec4 t = 1 / (1 + 0.2316419 * abs(x));
+    vec4 series = t * (0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (-0.726576013 + t * 0.530702714))));
+    vec4 tail = series * exp2(-0.721347520 * x * x);
+    return x * mix(1 - tail, tail, lessThan(x, vec4(0)));
+}
+
 void store_quad(uint token, uint quad, vec4 values) {
     if (token >= p.tokens || quad * 4 >= p.rows) return;
     uint at = p.result_offset + (gl_WorkGroupID.z * p.tokens + token) * p.result_stride + quad * 4;
     uint residual_at = p.residual_offset + token * p.residual_stride + quad * 4;
+    if (RESULT_ACTIVATION != RESULT_PLAIN) values = activated_result(values);
     if (RESIDUAL_FORMAT == FORMAT_FP32 && WHOLE_QUADS) {
         values += residual_vectors[residual_at / 4];
+    } else if (RESIDUAL_FORMAT != FORMAT_NONE && WHOLE_QUADS) {
+        values += unpack_quad(RESIDUAL_FORMAT, residual_pairs[residual_at / 4]);
     } else if (RESIDUAL_FORMAT != FORMAT_NONE) {
         REPEAT(r, 4) values[r] += LOAD_ELEMENT(residual, RESIDUAL_FORMAT, residual_at + min(r, p.rows - 1 - quad * 4));
     }

@@ -1,6 +1,7 @@
 """What `linear` does on the way in and out: a norm, a gated activation, a residual and another dtype."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ from vkattn.ops.linear.run import run_plan
 ACTIVATIONS = {
     "silu": lambda g: g / (1 + np.exp(-g)),
     "gelu_tanh": lambda g: g * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))) / 2,
+    "gelu": lambda g: g * np.vectorize(math.erfc)(-g / math.sqrt(2)) / 2,
+    "relu": lambda g: np.maximum(g, 0),
 }
 
 
@@ -96,6 +99,22 @@ def test_16_bit_arrays_of_odd_sizes_and_a_wider_result(device, dtype, tokens):
     assert_each_token_close(got, expected(x, values, activation="gelu_tanh", **options), 1e-3)
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("activation", "kernel"), [("gelu", "tiled"), ("gelu_tanh", "matvec"), ("silu", "matvec"), ("relu", "coopmat")]
+)
+def test_the_result_is_activated_between_the_bias_and_the_residual(device, activation, kernel):
+    if kernel == "coopmat":
+        needs(device, "cooperative_matrix")
+    weight, values = random_weight(device, "F32", 24, 64)
+    x, bias, residual = normal(3, 64) / np.abs(values).max(), normal(24), normal(3, 24).astype(FP16)
+    bias[:2] = 1e4, -1e4
+    got = vkattn.linear(x, weight, bias, result_activation=activation, residual=residual, kernel=kernel)
+    with np.errstate(over="ignore"):
+        want = ACTIVATIONS[activation](expected(x, values, bias)) + residual
+    assert np.allclose(got, want, rtol=1e-6, atol=1e-2 if kernel == "coopmat" else 1e-5)
+
+
 def test_large_gates_and_activations(device):
     """SmolLM2's residual stream reaches 24,000."""
     weight, values = random_weight(device, "Q8_0", 22, 608)
@@ -118,8 +137,10 @@ def test_plans_that_a_software_driver_never_takes(device, monkeypatch, family, s
     on_device = {name: vkattn.to_device(array, device) for name, array in options.items()}
     prologue = Prologue(on_device["norm"][None], on_device["gate"], "silu", 1e-6, 608)
     out = vkattn.empty((2, 22), device=device)
-    run_plan(plan, vkattn.to_device(x, device), weight.pieces, on_device["bias"], out, prologue, on_device["residual"])
-    assert_each_token_close(out.numpy(), expected(x, values, **options), 1e-3)
+    results = (on_device["bias"], out, prologue, on_device["residual"], "relu")
+    run_plan(plan, vkattn.to_device(x, device), weight.pieces, *results)
+    residual = options.pop("residual")
+    assert_each_token_close(out.numpy(), np.maximum(expected(x, values, **options), 0) + residual, 1e-3)
 
 
 @pytest.mark.once
@@ -137,7 +158,8 @@ def test_slices_of_arrays_past_the_buffer_range(make_device):
 def test_bad_options_are_refused(device):
     weight, _ = random_weight(device, "Q5_K", 4, 256)
     x = normal(2, 256)
-    for name, value in dict(norm=x, gate=x[:1], residual=x, eps=-1, activation="relu", dtype="int32").items():
+    bad = dict(norm=x, gate=x[:1], residual=x, eps=-1, activation="relu", result_activation="tanh", dtype="int32")
+    for name, value in bad.items():
         with refused(device, f"^{name} "):
             vkattn.linear(x, weight, **{name: value})
     with refused(device, "takes no gate", vkattn.UnsupportedError):

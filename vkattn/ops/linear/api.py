@@ -10,7 +10,7 @@ from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import DEVICE_FLOATS, DType, as_dtype, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.linear import routing
-from vkattn.ops.linear.launchers import ACTIVATIONS, Prologue
+from vkattn.ops.linear.launchers import ACTIVATIONS, RESULT_ACTIVATIONS, Prologue
 from vkattn.ops.linear.weight import QuantizedWeight
 from vkattn.runtime.device import Device
 
@@ -27,6 +27,7 @@ def linear(
     eps: float = 1e-6,
     gate: ArrayLike = None,
     activation: str = "silu",
+    result_activation: str | None = None,
     residual: ArrayLike = None,
     dtype: Any = None,
     out: ArrayLike = None,
@@ -41,17 +42,20 @@ def linear(
         bias: [out].
         norm, eps: x is first replaced by `rms_norm(x, norm, eps)`.
         gate, activation: It is then multiplied by "silu" or "gelu_tanh" of `gate`, which has x's shape.
+        result_activation: "gelu", "gelu_tanh", "silu" or "relu" is applied to the product plus `bias`.
         residual: Has the result's shape, and is added to it.
         dtype: The result's; by default that of `x`.
         kernel: Forces a route: "matvec" (for a few tokens), "coopmat", "tiled" (or "portable"), or for Q5_K, ggml's
-            "noshuffle" and "noshuffle_image", which take no `norm`, `gate`, `residual` or `dtype`.
+            "noshuffle" and "noshuffle_image", which take none of the options above but `bias`.
     """
     kernel = one_of("kernel", kernel, KERNELS)
     arrays = _checked_arrays(x, w, {"bias": bias, "norm": norm, "gate": gate, "residual": residual})
     source, (rows, depth) = arrays["x"], w.shape
     host_dtype = source.dtype if dtype is None else _result_dtype(dtype)
+    if result_activation is not None:
+        result_activation = one_of("result_activation", result_activation, tuple(filter(None, RESULT_ACTIVATIONS)))
     if kernel.startswith("noshuffle"):
-        _check_noshuffle(kernel, w, arrays, host_dtype)
+        _check_noshuffle(kernel, w, arrays, host_dtype, result_activation)
     activation = one_of("activation", activation, ACTIVATIONS)
     if (eps := number("eps", eps)) < 0:
         raise InvalidArgumentError(f"eps is {eps}; pass a number of at least 0")
@@ -68,7 +72,7 @@ def linear(
             values, target = _rows_of(source, device, "x"), result.reshape(tokens, rows)
             vector = resident(arrays["bias"], device, "bias") if "bias" in arrays else None
             prologue = Prologue(matrix("norm"), matrix("gate"), activation, eps, depth)
-            routing.run(values, w, vector, target, kernel, prologue, matrix("residual"))
+            routing.run(values, w, vector, target, kernel, prologue, matrix("residual"), result_activation)
         return deliver(result, x, host_dtype, out)
 
 
@@ -95,10 +99,13 @@ def _result_dtype(dtype: Any) -> DType:
     return found
 
 
-def _check_noshuffle(kernel: str, w: QuantizedWeight, arrays: dict[str, Array], dtype: DType) -> None:
+def _check_noshuffle(
+    kernel: str, w: QuantizedWeight, arrays: dict[str, Array], dtype: DType, activation: str | None
+) -> None:
     if w.format != "Q5_K":
         raise UnsupportedError(f'kernel="{kernel}" takes Q5_K weights, and w is {w.format}; use kernel="auto"')
     refused = [name for name in arrays if name not in ("x", "bias")] + ["dtype"] * (dtype != arrays["x"].dtype)
+    refused += ["result_activation"] * (activation is not None)
     if refused:
         raise UnsupportedError(f'kernel="{kernel}" takes no {refused[0]}; use kernel="auto"')
 

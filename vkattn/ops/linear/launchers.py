@@ -16,6 +16,7 @@ _MOST_CACHED = 8  # vectors of a token that an invocation of linear_to_half.comp
 
 
 ACTIVATIONS = ("silu", "gelu_tanh")  # in the order of prologue.glsl's numbers
+RESULT_ACTIVATIONS = (None, *ACTIVATIONS, "gelu", "relu")  # and of results.glsl's
 
 
 class Prologue(NamedTuple):
@@ -60,6 +61,7 @@ class Results(NamedTuple):
     out: Tensor  # [tokens, rows]
     bias: Tensor | None = None
     residual: Tensor | None = None  # like `out`
+    activation: str | None = None  # after the bias, and before the residual
 
 
 def _format_of(tensor: Tensor | None) -> int:
@@ -158,14 +160,15 @@ def _result_bindings(results: Results) -> dict[str, Tensor | None]:
 
 
 def _result_constants(results: Results) -> dict[str, Scalar]:
-    out, _, residual = results
+    out, _, residual, activation = results
     starts = _token_stride(out) | out.offset | _token_stride(residual) | (0 if residual is None else residual.offset)
     formats = {"RESULT_FORMAT": FORMATS[out.dtype], "RESIDUAL_FORMAT": _format_of(residual)}
+    formats["RESULT_ACTIVATION"] = RESULT_ACTIVATIONS.index(activation)
     return {**formats, "WHOLE_QUADS": (out.shape[1] | starts) % QUAD == 0}
 
 
 def _result_push(results: Results) -> dict[str, Scalar]:
-    out, bias, residual = results
+    out, bias, residual, _ = results
     return {
         "rows": out.shape[1],
         "result_stride": _token_stride(out),

@@ -28,14 +28,16 @@ def run(
     kernel: str,
     prologue: Prologue,
     residual: Tensor | None,
+    activation: str | None,
 ) -> None:
-    """`out = prologue(x) @ w.T + bias + residual`, for x [tokens, in] and out [tokens, out] of dense rows."""
+    """`out = activation(prologue(x) @ w.T + bias) + residual`, for matrices of dense rows, one for each token."""
     if kernel.startswith("noshuffle"):
         noshuffle.multiply(dense(x), w, bias, out, images=kernel == "noshuffle_image")
     else:
         dtype = out.dtype if out.dtype.itemsize > x.dtype.itemsize else x.dtype
         problem = LinearProblem(w.format, *w.shape, x.shape[0], dtype if prologue.is_empty else FLOAT32)
-        _CHOOSER.run(w.device, problem, kernel, lambda plan: run_plan(plan, x, w.pieces, bias, out, prologue, residual))
+        operands = (x, w.pieces, bias, out, prologue, residual, activation)
+        _CHOOSER.run(w.device, problem, kernel, lambda plan: run_plan(plan, *operands))
 
 
 def candidates(device: Device, problem: LinearProblem) -> tuple[str, list[tuning.Choice]]:

@@ -22,8 +22,9 @@ def run_plan(
     out: Tensor,
     prologue: Prologue = NO_PROLOGUE,
     residual: Tensor | None = None,
+    activation: str | None = None,
 ) -> None:
-    """`out = prologue(x) @ weights.T + bias + residual`, for x [tokens, depth] and out [tokens, rows] of dense rows."""
+    """`out = activation(prologue(x) @ weights.T + bias) + residual`, for matrices of dense rows, one for each token."""
     tiling, limits = plan.tiling, x.device.capabilities.limits
     most_tokens = plan.tokens
     for array in (x, out, prologue.gate, residual):
@@ -51,6 +52,7 @@ def run_plan(
                     out.narrow(0, *span).narrow(1, done, rows),
                     None if bias is None else bias.narrow(0, done, rows),
                     None if residual is None else residual.narrow(0, *span).narrow(1, done, rows),
+                    activation,
                 )
                 multiply(tiling, plan.split_groups, piece.narrow(first, rows), tokens, results)
                 done += rows
