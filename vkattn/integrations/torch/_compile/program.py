@@ -1,0 +1,192 @@
+"""Runs an ATen graph: the host's stages in PyTorch, and the device's as graphs that are captured for each shape."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
+
+from vkattn import Device, OutOfMemoryError, Tensor
+from vkattn.core.arrays import DeviceLike, common_device
+from vkattn.integrations.torch._compile import explanation
+from vkattn.integrations.torch._compile.constants import Constants, Uploads, Watch
+from vkattn.integrations.torch._compile.fusion import fuse
+from vkattn.integrations.torch._compile.layers import find_layers
+from vkattn.integrations.torch._compile.nodes import Sizes, annotate, is_constant, symbols_in
+from vkattn.integrations.torch._compile.placement import UNUSED_BY_HOST, number_stages, on_device, place
+from vkattn.integrations.torch._compile.stage import CapturedStage, Setting, Stage
+
+MOST_SHAPES = 16  # that stay captured, for each graph and set of weights
+
+
+class Captures:
+    """The device's stages for one set of input shapes."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.stages: dict[int, CapturedStage] = {}
+        self.kept: dict[Node, Tensor] = {}
+        self.held: Uploads = {}
+
+
+class Binding:
+    """One set of weights. Dynamo runs the same graph on several if a model repeats a compiled block."""
+
+    def __init__(self, weights: Sequence[Any], forget: Callable[[Any], object]) -> None:
+        self._references = [weakref.ref(weight, forget) for weight in weights]
+        self.watch = Watch(weights)
+        self.shapes: OrderedDict[Hashable, Captures] = OrderedDict()  # the least recently used first
+        self.spared: Uploads = {}  # from captures that were dropped, until the next is whole
+
+    def drop_captures(self, but: Captures | None = None) -> None:
+        current = set(self.watch.fingerprints)
+        uploads = [self.spared, *(captures.held for captures in self.shapes.values())]
+        self.spared = {key: upload for each in uploads for key, upload in each.items() if upload[1] <= current}
+        self.shapes = OrderedDict((key, captures) for key, captures in self.shapes.items() if captures is but)
+
+
+class Program:
+    def __init__(self, module: GraphModule, weights: Sequence[int], device: DeviceLike | None) -> None:
+        """`weights` are the positions of the inputs that seldom change: parameters and buffers."""
+        self._module, self._weights, self._device = module, list(weights), device
+        self._inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+        self._stages: list[Stage] = []
+        self._split: Callable[..., Any] | None = None
+        self._bindings: dict[Hashable, Binding] = {}
+        self._lock = threading.RLock()  # calls share the captures' buffers
+
+    def run(self, *args: Any) -> Any:
+        device = common_device(self._device, {})
+        with self._lock, explanation.inside(self._module.graph):
+            if self._split is None:
+                self._split = self._prepare(args, device)
+            binding = self._binding([args[index] for index in self._weights])
+            captures = self._captures(binding, args, device)
+            constants: list[Constants] = []
+
+            def run_stage(number: int, *inputs: Any) -> Any:
+                if number not in captures.stages:
+                    constants[:] = constants or [self._constants(binding, captures, args)]
+                    captures.stages[number] = self._capture(number, inputs, binding, captures, constants[0])
+                results = captures.stages[number].run(inputs)
+                explanation.note_stage(self._stages[number], captures.stages[number], results)
+                return results[0] if len(results) == 1 else results
+
+            results = self._split(run_stage, captures.setting.sizes, *args)
+            binding.spared = {}
+            return results
+
+    def _prepare(self, args: Sequence[Any], device: Device) -> Callable[..., Any]:
+        """At the first call, where an error reaches the caller as it is, and not wrapped by Dynamo."""
+        self._weights = [index for index in self._weights if _can_be_watched(args[index])]
+        self._others = sorted(set(range(len(args))) - set(self._weights))
+        graph = self._module.graph
+        with graph.inserting_before():
+            self._sizes = graph.placeholder("sizes")
+        annotate(graph, [self._inputs[index] for index in self._weights], self._sizes)
+        find_layers(graph)
+        place(graph, device)
+        fuse(graph)
+        return self._partitioned(number_stages(graph))
+
+    def _partitioned(self, numbers: dict[Node, int]) -> Callable[..., Any]:
+        """The graph with one call for each stage. Those of the device go to a function, its new first argument."""
+        by_name = {node.name: node for node in numbers}
+        for node in numbers:
+            node.meta.update(origin=node.name, stage=numbers[node])
+        split = split_module(self._module, self._module, numbers.__getitem__)
+        with split.graph.inserting_before():
+            run_stage = split.graph.placeholder("run_stage")
+        uploaded: set[Node] = set()
+        calls = {int(node.target.rpartition("_")[2]): node for node in split.graph.nodes if node.op == "call_module"}
+        for number, call in sorted(calls.items()):
+            if number == UNUSED_BY_HOST or number % 2 == 0:
+                continue
+            *inner, output = split.get_submodule(call.target).graph.nodes
+            inputs = [by_name[node.meta["origin"]] for node in inner if node.op == "placeholder"]
+            uploads = {
+                node: given
+                for node, given in zip(inputs, call.args, strict=True)
+                if not (is_constant(node) or on_device(node) or node in uploaded)
+            }
+            uploaded.update(uploads)
+            returned = output.args[0] if isinstance(output.args[0], tuple | list) else output.args
+            outputs = [by_name[node.meta["origin"]] for node in returned]
+            downloads = [node for node in outputs if not all(map(on_device, node.users))]
+            nodes = [node for node in numbers if numbers[node] == number]
+            call.op, call.target, call.args = (
+                "call_method",
+                "__call__",
+                (run_stage, len(self._stages), *uploads.values()),
+            )
+            self._stages.append(Stage(nodes, list(uploads), downloads, outputs))
+        if UNUSED_BY_HOST in calls:
+            for node in (*calls[UNUSED_BY_HOST].users, calls[UNUSED_BY_HOST]):
+                split.graph.erase_node(node)
+        split.recompile()
+        return split.forward  # type: ignore[no-any-return]
+
+    def _binding(self, weights: Sequence[Any]) -> Binding:
+        key, bindings = tuple(map(id, weights)), self._bindings
+        binding = bindings.get(key)
+        if binding is None:
+            binding = bindings[key] = Binding(weights, lambda _: bindings.pop(key, None))
+        elif not binding.watch.is_current(weights):
+            binding.watch = Watch(weights)
+            binding.drop_captures()
+        return binding
+
+    def _captures(self, binding: Binding, args: Sequence[Any], device: Device) -> Captures:
+        full_precision = _wants_full_precision()
+        key = (device, full_precision, *(_layout(args[index]) for index in self._others))
+        if key not in binding.shapes:
+            pairs = (symbols_in(node.meta.get("val"), given) for node, given in zip(self._inputs, args, strict=True))
+            sizes = Sizes({symbol: value for each in pairs for symbol, value in each.items()})
+            binding.shapes[key] = Captures(Setting(device, sizes, full_precision))
+            if len(binding.shapes) > MOST_SHAPES:
+                binding.spared |= binding.shapes.popitem(last=False)[1].held
+        binding.shapes.move_to_end(key)
+        return binding.shapes[key]
+
+    def _constants(self, binding: Binding, captures: Captures, args: Sequence[Any]) -> Constants:
+        device, sizes, _ = captures.setting
+        inputs = {self._sizes: sizes, **dict(zip(self._inputs, args, strict=True))}
+        weights = (self._inputs[index] for index in self._weights)
+        fingerprints = dict(zip(weights, binding.watch.fingerprints, strict=True))
+        return Constants(self._module, inputs, fingerprints, sizes, device, captures.held)
+
+    def _capture(
+        self, number: int, inputs: Sequence[Any], binding: Binding, captures: Captures, constants: Constants
+    ) -> CapturedStage:
+        try:
+            return CapturedStage(self._stages[number], inputs, captures.setting, constants, captures.kept)
+        except OutOfMemoryError:
+            if len(binding.shapes) == 1:
+                raise
+        binding.drop_captures(but=captures)
+        return self._capture(number, inputs, binding, captures, constants)
+
+
+def _can_be_watched(value: Any) -> bool:
+    """Nothing counts the writes to a tensor of `inference_mode`. Of those, only a parameter is taken to stay."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and value.layout == torch.strided
+    return is_plain and (isinstance(value, torch.nn.Parameter) or not value.is_inference())
+
+
+def _layout(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride() if value.layout == torch.strided else None
+    return value if isinstance(value, int | float) else None
+
+
+def _wants_full_precision() -> bool:
+    try:
+        return bool(torch.get_float32_matmul_precision() == "highest")
+    except RuntimeError:  # the back ends of PyTorch have settings of their own, which disagree
+        return True
