@@ -10,6 +10,7 @@ from benchmark_peers.ggml import GgmlRunner
 from benchmark_peers.llama_cpp import LlamaCppRunner
 from benchmark_peers.ncnn_sdpa import NcnnRunner
 from benchmark_peers.torch_cuda import FlexRunner, TorchRunner
+from benchmark_peers.torch_eager import EagerCpuRunner, EagerCudaRunner
 
 from vkattn.bench import suite
 from vkattn.bench.subject import Subject
@@ -18,7 +19,7 @@ from vkattn.errors import InvalidArgumentError, VkattnError
 
 # Peers round more than vkattn does. This tells a wrong result from a rough one.
 TOLERANCE = 3e-2
-PEERS = ("flash", "cudnn", "flex", "ggml", "ggml-khr", "ggml-scalar", "ncnn", "llama.cpp")
+PEERS = ("flash", "cudnn", "flex", "ggml", "ggml-khr", "ggml-scalar", "ncnn", "llama.cpp", "torch-cpu", "torch-cuda")
 
 
 def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Subject]:
@@ -46,6 +47,8 @@ def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Su
             functools.partial(LlamaCppRunner, ggml_libs.parent / "bin", device_name),
             {"GGML_VK_VISIBLE_DEVICES": str(index)},
         ),
+        Subject(suite.TORCH_CPU, EagerCpuRunner, {}, TOLERANCE),
+        Subject(suite.TORCH_CUDA, functools.partial(EagerCudaRunner, device_name), {}, TOLERANCE),
     )
     return dict(zip(PEERS, subjects, strict=True))
 
@@ -60,7 +63,7 @@ def main(
     timeout: bench.Timeout = 90,
     models: bench.Models = None,
 ) -> None:
-    """Time vkattn beside PyTorch on CUDA, ggml, llama.cpp and ncnn. Redraw the files with `vkattn bench --redraw`."""
+    """Time vkattn beside PyTorch, ggml, llama.cpp and ncnn. Redraw the files with `vkattn bench --redraw`."""
     index, capabilities = bench.find_device(device)
     subjects = peer_subjects(index, capabilities.name, ggml_libs.resolve())
     chosen = [] if peers == "none" else bench.split_names(peers)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vkattn import reference
-from vkattn.bench.work import Attention, Flex, Linear, Packed, Step, Stream, Work
+from vkattn.bench.work import Attention, Flex, Forward, Linear, Packed, Step, Stream, Work
 from vkattn.dtypes import FLOAT16, HostArray
 from vkattn.errors import UnsupportedError
 from vkattn.ops.linear.formats import BLOCK_FORMATS, FLOAT_FORMATS
@@ -66,6 +66,8 @@ def tolerance(work: Work) -> float:
         return 2e-2 if work.keys == "q8_0" else TOLERANCES[np.dtype(work.dtype)]
     if isinstance(work, Packed | Flex):
         return TOLERANCES[np.dtype(work.dtype)]
+    if isinstance(work, Forward):
+        return 1e-2  # every layer rounds to fp16
     if isinstance(work, Stream):
         return TOLERANCES[np.dtype(work.result_dtype)]
     return tolerance(work.history) if isinstance(work, Step) else 1e-3

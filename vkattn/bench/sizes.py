@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vkattn.bench.work import Work, on_device_time
+from vkattn.bench.work import Forward, Work, on_device_time
 from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.capabilities import Capabilities
 
@@ -25,6 +25,12 @@ class Sizes:
     # A graph holds this much arithmetic or reading, whichever comes first.
     graph_flops: int
     graph_bytes: int
+    # ViT-B, BERT-base and Whisper-small's encoder, unless the device is too slow for them.
+    encoders: tuple[Forward, ...] = (
+        Forward("ViT", 8, 196, 768, 12),
+        Forward("BERT", 32, 128, 768, 12),
+        Forward("Whisper", 1, 1500, 768, 12),
+    )
     models: tuple[str, ...] = ()  # GGUF files
 
     def copies(self, work: Work) -> int:
@@ -81,6 +87,7 @@ TINY = Sizes(
     rotation_bytes=_MIB // 8,
     graph_flops=10**6,
     graph_bytes=_MIB,
+    encoders=(Forward("ViT", 2, 4, 64, 1), Forward("BERT", 2, 8, 64, 1), Forward("Whisper", 1, 8, 64, 1)),
 )
 SIZES = {sizes.name: sizes for sizes in (LARGE, MEDIUM, TINY)}
 

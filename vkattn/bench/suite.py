@@ -16,6 +16,7 @@ UNKNOWN_LAYOUT = "vkattn, unknown element order"  # of fragments. Saved results 
 PORTABLE = "vkattn, no matrix units"
 COLD = "vkattn, cold caches"
 NEW_FUNCTION = "vkattn, cold caches, after plain attention"
+COMPILED = "vkattn, torch.compile"
 LIMIT = "limit"
 FLASH = "FlashAttention-2"
 CUDNN = "cuDNN"
@@ -25,6 +26,8 @@ GGML_KHR = "ggml, KHR matrices only"
 GGML_SCALAR = "ggml, no matrix units"
 NCNN = "ncnn"
 LLAMA_CPP = "llama.cpp"
+TORCH_CPU = "PyTorch, 8 CPU threads, fp32"
+TORCH_CUDA = "PyTorch, CUDA, eager"
 GGML_PATHS = (GGML, GGML_KHR, GGML_SCALAR)
 
 # "speed" is their time over ours, and "rate" our rate over theirs. In the others, lower is better:
@@ -254,6 +257,13 @@ def _model_rows(sizes: Sizes) -> Iterator[Row]:
             yield Row(f"{Path(path).stem}, {title}", _versus(work, LLAMA_CPP), "speed", floor, goal)
 
 
+def _torch_rows(sizes: Sizes) -> Iterator[Row]:
+    for work in sizes.encoders:
+        title = f"{work.model}, {work.batch} × {work.tokens:,} tokens"
+        yield Row(title, _versus(work, TORCH_CPU, ours=COMPILED), floor=20)
+        yield Row(title, _versus(work, TORCH_CUDA, ours=COMPILED), goal=1.3)
+
+
 def _memory_rows(sizes: Sizes) -> Iterator[Row]:
     lengths = sizes.lengths[1], 10 * sizes.lengths[1]
     short, long = (replace(_one_sequence(sizes, length), causal=True, timing="peak memory") for length in lengths)
@@ -300,6 +310,7 @@ _GROUPS = {
     "formats": _format_rows,
     "streaming": _streaming_rows,
     "models": _model_rows,
+    "torch": _torch_rows,
     "memory": _memory_rows,
     "step": _step_rows,
     "host": _host_rows,

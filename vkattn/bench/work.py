@@ -218,6 +218,26 @@ class Inference:
 
 
 @dataclass(frozen=True)
+class Forward:
+    """One call of a Transformers encoder with random weights, from CPU tensors to CPU tensors."""
+
+    model: Literal["ViT", "BERT", "Whisper"]
+    batch: int
+    tokens: int  # of each item; for ViT, its patches
+    width: int
+    layers: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.layers}x{self.width} on {self.batch}x{self.tokens}"
+
+    @property
+    def cost(self) -> Cost:
+        weights = 12 * self.layers * self.width**2
+        return Cost(2 * weights * self.batch * self.tokens, 2 * weights, None)
+
+
+@dataclass(frozen=True)
 class Step:
     """Append one token to a short cache, attend, and wait, from Python; or only submit and wait."""
 
@@ -239,7 +259,7 @@ class Limit:
     cost: Cost
 
 
-Work = Attention | Packed | Flex | Linear | Stream | Inference | Step | Limit
+Work = Attention | Packed | Flex | Linear | Stream | Inference | Forward | Step | Limit
 
 
 def on_device_time(work: Work) -> bool:
@@ -249,7 +269,7 @@ def on_device_time(work: Work) -> bool:
 
 def family(work: Work) -> Hashable:
     """Equal for works that share pipelines or weights, and so are best prepared by one process."""
-    if isinstance(work, Inference | Packed | Flex):
+    if isinstance(work, Inference | Forward | Packed | Flex):
         return work
     if isinstance(work, Linear):
         return work.format
