@@ -37,6 +37,7 @@ def assigned(x):
     y[:, 1:3] = x[:, :1] * 2
     y[..., -1] = 0
     y[0] += 1
+    y[x[:, :, 0, 0] > 0] = 0.5
     return y
 
 
@@ -54,8 +55,9 @@ def test_views_and_moves(dynamic):
 
 def test_reductions_and_norms():
     def function(x, *norms):
-        sums = x.mean(1), x.sum((0, -1), keepdim=True), x.mean(), (x > 1).any(-1)
-        return *sums, *(norm(x) for norm in norms), x * torch.rsqrt(x.pow(2).mean(2, keepdim=True) + 1e-3)
+        sums = x.mean(1), x.sum((0, -1), keepdim=True), x.mean(), x[..., 0] * ~(x > 1).any(-1)
+        spreads = x.var(-1), x.std((0, 2), correction=0, keepdim=True), F.normalize(x, dim=-1)
+        return *sums, *spreads, *(norm(x) for norm in norms), x * torch.rsqrt(x.pow(2).mean(2, keepdim=True) + 1e-3)
 
     norms = nn.LayerNorm((6, 8)), nn.LayerNorm(8, bias=False), nn.RMSNorm(8), nn.GroupNorm(2, 4), nn.BatchNorm2d(4)
     check(function, *norms)
@@ -110,7 +112,15 @@ def test_attention_in_its_forms():
         unfused = sdpa(q[0], k[0], v[0, ..., :4], bias[0]), sdpa(q[:, None], k[:, None], v[:, None], seen[:, None])
         scores = ((q @ k.mT + bias) / 3).masked_fill(~seen, torch.finfo().min) + bias[0, 0, 0]
         mild = (k @ q.mT).masked_fill(~seen, -1e4).softmax(-1) @ v
-        return *fused, *unfused, mild, scores.softmax(-1) @ v, torch.bmm(torch.bmm(q[0], k[0].mT).softmax(2), v[0])
+        capped = torch.where(seen, (v @ k.mT / 3).tanh() * 2.0, torch.tensor(-1e9)).softmax(-1) @ q
+        return (
+            *fused,
+            *unfused,
+            mild,
+            capped,
+            scores.softmax(-1) @ v,
+            torch.bmm(torch.bmm(q[0], k[0].mT).softmax(2), v[0]),
+        )
 
     seen = torch.rand(2, 1, 6, 6) > 0.3
     seen[0, 0, 0] = False
@@ -157,6 +167,22 @@ def test_shapes_that_depend_on_data():
     function = compiled(model, fullgraph=True)
     for each in (x, x + 1):
         assert_same(function(each), model(each))
+
+
+def test_a_dynamic_size_past_a_limit_runs_in_pytorch():
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    narrow, wide = torch.randn(2, 3, 6, 8), torch.randn(2, 3, 6, 600)
+    dynamic = compiled(function, dynamic=True)
+    assert kernels_of(lambda: dynamic(narrow))
+    with pytest.warns(RuntimeWarning, match="576"):
+        assert_same(dynamic(wide), function(wide))
+
+
+def test_a_table_keeps_its_infinities():
+    table = nn.Embedding.from_pretrained(torch.tensor([[-math.inf, 1e-30], [3e38, 1.0]]))
+    assert torch.equal(compiled(table)(torch.tensor([0, 1])), table.weight)
 
 
 def test_int64_and_float64_keep_their_range():

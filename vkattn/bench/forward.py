@@ -11,6 +11,7 @@ from vkattn.bench.sizes import Sizes
 from vkattn.bench.subject import Trial
 from vkattn.bench.timing import repeated
 from vkattn.bench.work import Forward, Work
+from vkattn.errors import UnsupportedError
 
 _HEAD_SIZE, _PATCH = 64, 16
 Inputs = dict[str, Any]
@@ -67,9 +68,11 @@ class CompiledRunner:
     """`torch.compile(model, backend="vkattn")`, in fp16."""
 
     def __init__(self, index: int) -> None:
-        import torch
-        import transformers
-
+        try:
+            import torch
+            import transformers
+        except ImportError as error:
+            raise UnsupportedError(f'it needs {error.name}: pip install ".[transformers]"') from None
         self._torch, self._index = torch, index
         self.description = f"PyTorch {torch.__version__}, Transformers {transformers.__version__}"
 

@@ -1,6 +1,7 @@
 """Finds attention: PyTorch's fused operator, and softmax(q kᵀ) v as a model writes it out."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ def find_fused_attention(node: Node) -> None:
 
 
 def find_written_attention(node: Node) -> None:
-    """`node` is a bmm. Between the first product and the softmax there may be scales, added terms and masked_fill."""
+    """`node` is a bmm. Between the first product and the softmax may come scales, a softcap, added terms and fills."""
     weights, v = node.args
     softmax = _sole_source(weights)
     if not is_call(softmax, aten._softmax.default, aten._safe_softmax.default) or not is_float(node, softmax):
@@ -66,6 +67,9 @@ def find_written_attention(node: Node) -> None:
         return
     product, steps = found
     q, transposed = product.args
+    steps, softcap = _without_softcap(steps)
+    if any(step.target is aten.tanh.default for step, _ in steps):
+        return
     if not _suit(q, v) or not is_float(transposed):
         return
     # The terms broadcast to the shape that the scores have where they are applied, so that must be one shape.
@@ -82,7 +86,7 @@ def find_written_attention(node: Node) -> None:
     k = insert(node, aten.permute.default, (k, [*range(rank - 2), rank - 1, rank - 2]), swapped)
     scales: Scales = [(operand, _POWERS[step.target]) for step, operand in steps if step.target in _POWERS]
     result = Spec((*leading, *spec(node).shape[1:]), spec(node).dtype)
-    _attend(node, result, unfolded(q), k, unfolded(v), _term(node, steps), False, scales)
+    _attend(node, result, unfolded(q), k, unfolded(v), _term(node, steps), False, scales, softcap)
 
 
 def _suit(*arrays: Node) -> bool:
@@ -118,6 +122,8 @@ def _steps_to_product(scores: Node, last_axes: tuple[Any, Any]) -> tuple[Node, l
     ways: list[tuple[Any, Any]] = []  # which operand may be the scores, and the other
     if is_call(node, *_POWERS) and _is_number(node.args[1]):
         ways = [node.args]
+    elif is_call(node, aten.tanh.default):
+        ways = [(node.args[0], None)]
     elif is_call(node, aten.add.Tensor) and arguments(node)["alpha"] == 1:
         ways = [way for way in (node.args, node.args[::-1]) if fits_device(way[1])]
     elif is_call(node, aten.where.self):
@@ -127,6 +133,18 @@ def _steps_to_product(scores: Node, last_axes: tuple[Any, Any]) -> tuple[Node, l
         if spec(inner) and spec(inner).shape == spec(node).shape and (found := _steps_to_product(inner, last_axes)):
             return found[0], [*found[1], (node, operand)]
     return None
+
+
+def _without_softcap(steps: list[tuple[Node, Any]]) -> tuple[list[tuple[Node, Any]], float | None]:
+    """c · tanh(s) is the scores c · s, capped at c. Only scales may come before it, and only terms after."""
+    count = next((count for count, (step, _) in enumerate(steps) if step.target not in _POWERS), len(steps))
+    if len(steps) < count + 2 or steps[count][0].target is not aten.tanh.default:
+        return steps, None
+    (step, cap), *terms = steps[count + 1 :]
+    is_cap = _POWERS.get(step.target) == 1 and isinstance(cap, int | float) and cap > 0
+    if not is_cap or any(step.target in _POWERS for step, _ in terms):
+        return steps, None
+    return [*steps[:count], *steps[count + 1 :]], cap
 
 
 def _fills_can_be_added(steps: Sequence[tuple[Node, Any]]) -> bool:
@@ -144,9 +162,12 @@ def _is_number(value: Any) -> bool:
 
 def _scalar(node: Node) -> float | None:
     """The number that a tensor is filled with, if the graph spells it out."""
-    node = source(node, COPIES | CASTS)
-    value = node.args[node.target is not aten.scalar_tensor.default] if is_call(node, *_SCALARS) else None
-    return value if isinstance(value, int | float) else None
+    value, origin = None, source(node, {*COPIES, *CASTS, aten.lift_fresh_copy.default})
+    if is_call(origin, *_SCALARS):
+        value = origin.args[origin.target is not aten.scalar_tensor.default]
+    elif origin.op == "get_attr" and is_constant(origin) and spec(origin).shape == ():
+        value = operator.attrgetter(origin.target)(origin.graph.owning_module).item()
+    return value if isinstance(value, int | float) and is_float(node) and spec(origin).dtype.is_floating_point else None
 
 
 def _term(before: Node, steps: Sequence[tuple[Node, Any]]) -> Node | None:
@@ -183,19 +204,29 @@ def _combined(before: Node, target: Any, *operands: Any) -> Node:
     return insert(before, target, wide, result)
 
 
-def _attend(old: Node, result: Spec, q: Node, k: Node, v: Node, mask: Any, causal: bool, scales: Scales) -> None:
+def _attend(
+    old: Node,
+    result: Spec,
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Any,
+    causal: bool,
+    scales: Scales,
+    softcap: float | None = None,
+) -> None:
     if is_call(mask, aten.where.self) and list(map(_scalar, mask.args[1:])) == [0, -math.inf]:
         mask = mask.args[0]
     keys, values = _without_repeated_heads(k), _without_repeated_heads(v)
     if keys and values and spec(keys).shape[:-1] == spec(values).shape[:-1]:
         k, v = keys, values
-    new = insert(old, attend, (q, k, v, mask, causal), result, scales=scales)
+    new = insert(old, attend, (q, k, v, mask, causal), result, scales=scales, softcap=softcap)
     new.meta["constant"] = False
     folded = new if result.shape == spec(old).shape else reshaped(old, new, spec(old).shape)
     folded.meta["spec"] = spec(old)
     old.replace_all_uses_with(folded)
     erase(old)
-    new.kwargs = {"scales": [*scales, *_take_scale(new, 0), *_take_scale(new, 1)]}
+    new.update_kwarg("scales", [*scales, *_take_scale(new, 0), *_take_scale(new, 1)])
 
 
 def _take_scale(attention: Node, position: int) -> Scales:

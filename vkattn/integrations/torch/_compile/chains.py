@@ -60,7 +60,9 @@ class Chain:
         def traced(each: Any) -> Any:
             return each._trace(values) if isinstance(each, Chain) else values[each] if type(each) is Tensor else each
 
-        return self.function(*map(traced, self.operands))
+        value = self.function(*map(traced, self.operands))
+        # Floats stay fp32 until they are stored.
+        return value.astype(self.dtype) if "bool" in (self.dtype, value.dtype.name) else value
 
 
 def _empty_like(arrays: Sequence[Tensor], dtype: str) -> Tensor:

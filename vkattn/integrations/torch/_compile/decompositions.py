@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,14 @@ aten = torch.ops.aten
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
-    batch_norms = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]
-    table = {**core_aten_decompositions(), **get_decompositions(batch_norms)}
+    more = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit, aten.linalg_vector_norm]
+    table = {**core_aten_decompositions(), **get_decompositions(more)}
     for whole in (aten._scaled_dot_product_flash_attention_for_cpu, aten._safe_softmax, aten.silu):
         table.pop(whole.default, None)
     return table | {
         aten.split_with_sizes.default: _split,
+        aten.var.correction: _variance,
+        aten.index_put.default: _masked_assignment,
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
@@ -28,6 +31,25 @@ def decompositions() -> dict[Any, Any]:
 def _split(x: Any, sizes: Sequence[Any], dim: int = 0) -> list[Any]:
     ends = [0, *itertools.accumulate(sizes)]
     return [aten.slice(x, dim, start, end) for start, end in itertools.pairwise(ends)]
+
+
+def _variance(
+    x: Any, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Any:
+    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16) or correction not in (None, 0, 1):
+        return NotImplemented
+    wide, axes = x.float(), dim or list(range(x.ndim))
+    squares = (wide - wide.mean(axes, keepdim=True)).square()
+    count = math.prod(x.shape[axis] for axis in axes) if x.ndim else 1
+    return (squares.sum(axes, keepdim=keepdim) / torch.sym_max(count - (correction != 0), 0)).to(x.dtype)
+
+
+def _masked_assignment(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    """`x[mask] = number`."""
+    mask, *others = indices
+    if others or mask is None or mask.dtype != torch.bool or values.ndim or accumulate or values.dtype != x.dtype:
+        return NotImplemented
+    return torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), values, x)
 
 
 def _multi_head_attention(

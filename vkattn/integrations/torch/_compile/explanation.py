@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from vkattn.integrations.torch._compile.nodes import VIEWS, is_constant, spec
-from vkattn.integrations.torch._compile.placement import on_device
+from vkattn.integrations.torch._compile.placement import UNUSED_BY_HOST, on_device
 from vkattn.integrations.torch._compile.stage import CapturedStage, Stage
 
 _OUTSIDE = "it is outside the graphs, as at a graph break"
@@ -95,19 +95,22 @@ def explain_call(compiled: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
 
 
 @contextlib.contextmanager
-def inside(graph: Graph) -> Iterator[None]:
-    """Around each run of a graph."""
-    if (observer := _observer.get()) is None:
-        yield
-        return
-    observer.in_graph = True
+def inside_graph() -> Iterator[None]:
+    if observer := _observer.get():
+        observer.in_graph = True
     yield
-    observer.in_graph, found = False, observer.found
-    found.graphs += 1
-    found.device_operators += sum(on_device(node) and node.target not in VIEWS for node in graph.nodes)
-    for node in filter(_computes_on_host, graph.nodes):
-        reason = node.meta.get("reason") or "the host needs its result"
-        found.cpu_operators.append(CpuOperator(_name(node.target), 1, reason))
+    if observer:
+        observer.in_graph = False
+
+
+def note_graph(graph: Graph, refusal: str | None = None) -> None:
+    if (observer := _observer.get()) is not None:
+        found = observer.found
+        found.graphs += 1
+        found.device_operators += sum(on_device(node) and node.target not in VIEWS for node in graph.nodes)
+        for node in filter(_computes_on_host, graph.nodes):
+            reason = refusal or node.meta.get("reason") or "the host needs its result"
+            found.cpu_operators.append(CpuOperator(_name(node.target), 1, reason))
 
 
 def note_stage(stage: Stage, captured: CapturedStage, results: Sequence[Any]) -> None:
@@ -120,9 +123,10 @@ def note_stage(stage: Stage, captured: CapturedStage, results: Sequence[Any]) ->
 
 
 def _computes_on_host(node: Node) -> bool:
-    if node.op != "call_function" or on_device(node) or node.target in (*VIEWS, operator.getitem):
+    is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
+    if node.op != "call_function" or on_device(node) or is_view:
         return False
-    return node.meta["stage"] >= 0 and (bool(spec(node)) or not is_constant(node))
+    return node.meta.get("stage") != UNUSED_BY_HOST and (bool(spec(node)) or not is_constant(node))
 
 
 def _name(function: Any) -> str:

@@ -97,8 +97,8 @@ def _rms_norm(node: Node) -> None:
     for x, other in (node.args, node.args[::-1]):
         if not is_float(node, x, other):
             return
-        if (eps := _rms_eps(x, other)) is not None and spec(x).dtype == spec(node).dtype:
-            replace(node, operators.normalize_rms, x, None, eps)
+        if (found := _rms_operands(x, other)) and spec(found[0]).dtype == spec(node).dtype:
+            replace(node, operators.normalize_rms, found[0], None, found[1])
             return
         norm = source(x, CASTS, sole_use=True)
         if is_call(norm, operators.normalize_rms) and norm.args[1] is None and len(norm.users) == 1:
@@ -115,7 +115,8 @@ def _rms_norm(node: Node) -> None:
                 return
 
 
-def _rms_eps(x: Node, factor: Node) -> float | None:
+def _rms_operands(x: Node, factor: Node) -> tuple[Node, float] | None:
+    """x, or its cast to fp32, and eps, if `factor` is that of an RMSNorm of x."""
     if not (is_call(factor, aten.rsqrt.default) and is_call(total := factor.args[0], *_ADDS)):
         return None
     mean, eps = total.args[:2]
@@ -130,7 +131,7 @@ def _rms_eps(x: Node, factor: Node) -> float | None:
         return None
     base = squares.args[0]
     is_widened = is_call(base, *CASTS) and base.args[0] is x and spec(base).dtype == torch.float32
-    return eps if base is x or is_widened else None
+    return (base, eps) if base is x or is_widened else None
 
 
 def row_numbers(indices: Sequence[Any], sizes: Sequence[int], wraps: bool) -> Any:

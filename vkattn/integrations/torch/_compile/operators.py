@@ -117,7 +117,15 @@ def _along(x: Tensor, axis: int, index: int | slice) -> Tensor:
 
 
 def attend(
-    result: Result, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, *, scales: Sequence[Any]
+    result: Result,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    *,
+    scales: Sequence[Any],
+    softcap: float | None,
 ) -> Tensor:
     """[..., L, D] arrays. `scales` are constant (number, power) pairs, whose product multiplies the scores."""
     *batch, heads, queries, width = (1,) * (4 - len(result.shape)) + result.shape
@@ -128,7 +136,7 @@ def attend(
     # Tokens come before heads in memory, as the next projection takes them.
     out = empty((items, queries, heads, width), q.dtype, result.device).swapaxes(1, 2)
     scale = math.prod(float(number) ** power for number, power in map_arg(scales, result.constants.value))
-    attention(q, k, v, mask=mask, causal=causal, q_offset=0 if causal else None, scale=scale, out=out)
+    attention(q, k, v, mask=mask, causal=causal, q_offset=0 if causal else None, scale=scale, softcap=softcap, out=out)
     return out.reshape(result.shape)
 
 

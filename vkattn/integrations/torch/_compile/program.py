@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import threading
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -12,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
-from vkattn import Device, OutOfMemoryError, Tensor
+from vkattn import Device, OutOfMemoryError, Tensor, UnsupportedError
 from vkattn.core.arrays import DeviceLike, common_device
 from vkattn.integrations.torch._compile import explanation
 from vkattn.integrations.torch._compile.constants import Constants, Uploads, Watch
@@ -25,6 +27,10 @@ from vkattn.integrations.torch._compile.stage import CapturedStage, Setting, Sta
 MOST_SHAPES = 16  # that stay captured, for each graph and set of weights
 
 
+class _RefusedError(Exception):
+    """A stage cannot be captured."""
+
+
 class Captures:
     """The device's stages for one set of input shapes."""
 
@@ -33,6 +39,7 @@ class Captures:
         self.stages: dict[int, CapturedStage] = {}
         self.kept: dict[Node, Tensor] = {}
         self.held: Uploads = {}
+        self.refusal: str | None = None  # a dynamic size may turn out to be past a limit
 
 
 class Binding:
@@ -63,30 +70,42 @@ class Program:
 
     def run(self, *args: Any) -> Any:
         device = common_device(self._device, {})
-        with self._lock, explanation.inside(self._module.graph):
+        with self._lock, explanation.inside_graph():
             if self._split is None:
                 self._split = self._prepare(args, device)
             binding = self._binding([args[index] for index in self._weights])
             captures = self._captures(binding, args, device)
-            constants: list[Constants] = []
+            if captures.refusal is None:
+                try:
+                    return self._run_stages(self._split, binding, captures, args)
+                except _RefusedError as error:
+                    captures.refusal = f"the device refuses this graph at these shapes: {error}"
+                    warnings.warn(f"PyTorch runs it, as {captures.refusal}", RuntimeWarning, stacklevel=1)
+            explanation.note_graph(self._unchanged.graph, captures.refusal)
+            return self._unchanged(*args)
 
-            def run_stage(number: int, *inputs: Any) -> Any:
-                if number not in captures.stages:
-                    constants[:] = constants or [self._constants(binding, captures, args)]
-                    captures.stages[number] = self._capture(number, inputs, binding, captures, constants[0])
-                results = captures.stages[number].run(inputs)
-                explanation.note_stage(self._stages[number], captures.stages[number], results)
-                return results[0] if len(results) == 1 else results
+    def _run_stages(self, split: Callable[..., Any], binding: Binding, captures: Captures, args: Sequence[Any]) -> Any:
+        constants: list[Constants] = []
 
-            results = self._split(run_stage, captures.setting.sizes, *args)
-            binding.spared = {}
-            return results
+        def run_stage(number: int, *inputs: Any) -> Any:
+            if number not in captures.stages:
+                constants[:] = constants or [self._constants(binding, captures, args)]
+                captures.stages[number] = self._capture(number, inputs, binding, captures, constants[0])
+            results = captures.stages[number].run(inputs)
+            explanation.note_stage(self._stages[number], captures.stages[number], results)
+            return results[0] if len(results) == 1 else results
+
+        results = split(run_stage, captures.setting.sizes, *args)
+        binding.spared = {}
+        explanation.note_graph(self._module.graph)
+        return results
 
     def _prepare(self, args: Sequence[Any], device: Device) -> Callable[..., Any]:
         """At the first call, where an error reaches the caller as it is, and not wrapped by Dynamo."""
         self._weights = [index for index in self._weights if _can_be_watched(args[index])]
         self._others = sorted(set(range(len(args))) - set(self._weights))
         graph = self._module.graph
+        self._unchanged = GraphModule(self._module, copy.deepcopy(graph))
         with graph.inserting_before():
             self._sizes = graph.placeholder("sizes")
         annotate(graph, [self._inputs[index] for index in self._weights], self._sizes)
@@ -166,6 +185,8 @@ class Program:
     ) -> CapturedStage:
         try:
             return CapturedStage(self._stages[number], inputs, captures.setting, constants, captures.kept)
+        except UnsupportedError as error:
+            raise _RefusedError(str(error)) from None
         except OutOfMemoryError:
             if len(binding.shapes) == 1:
                 raise
