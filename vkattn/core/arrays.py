@@ -141,6 +141,23 @@ def resident(array: Array, device: Device, name: str, *, dense_rows: bool = True
     return tensor if tensor.shape == array.shape else tensor.broadcast_to(array.shape)
 
 
+def is_first_columns(part: Array, whole: Array) -> bool:
+    """Whether `part` is the view `whole[..., :n]`."""
+    if part.dtype != whole.dtype or part.shape[:-1] != whole.shape[:-1] or part.shape[-1] > whole.shape[-1]:
+        return False
+    if any(size > 1 and own != other for size, own, other in zip(part.shape, part.strides, whole.strides, strict=True)):
+        return False
+    if isinstance(part, Tensor):
+        return isinstance(whole, Tensor) and part.buffer is whole.buffer and part.offset == whole.offset
+    return isinstance(whole, np.ndarray) and part.ctypes.data == whole.ctypes.data
+
+
+def resident_qkv(q: Array, k: Array, v: Array, device: Device) -> tuple[Tensor, Tensor, Tensor]:
+    """Each made `resident`. A `v` that is a view of `k`'s first columns stays one."""
+    q_on, k_on = resident(q, device, "q"), resident(k, device, "k")
+    return q_on, k_on, k_on[..., : v.shape[-1]] if is_first_columns(v, k) else resident(v, device, "v")
+
+
 def dense_on(array: Array, device: Device, name: str) -> Tensor:
     """`array` on the device, in C order from the start of a buffer."""
     return dense(array) if isinstance(array, Tensor) else upload(array, device, name)

@@ -12,7 +12,7 @@ from vkattn.core.arrays import (
     DeviceLike,
     deliver,
     refuse_host_result_in_capture,
-    resident,
+    resident_qkv,
     result_tensor,
 )
 from vkattn.core.tensor import Tensor
@@ -184,7 +184,7 @@ def run_checked(
         result = result_tensor(out, device, shape, device_dtype(q.dtype))
         lse = Tensor.empty(device, (batch, heads, queries), FLOAT32) if return_lse else None
         if 0 not in shape:
-            q_on, k_on, v_on = (resident(array, device, name) for name, array in (("q", q), ("k", k), ("v", v)))
+            q_on, k_on, v_on = resident_qkv(q, k, v, device)
             target = result if layout == "bhsd" else result.permute(0, 2, 1, 3)
             routing.run(options.call(q_on, k_on, v_on, target, lse, keys), str(kernel))
         answer = deliver(result, like, q.dtype, out)

@@ -39,6 +39,8 @@ def cases(device: Device) -> Iterator[Case]:
                 yield Case(kernel, f"{each.name}, packed, functions", TOLERANCES[each], partial(_packed, route, each))
             if route == "decode" and has_matrices_for(capabilities, FLOAT16, FLOAT16):  # its other form
                 yield Case(kernel, "float16, pages", TOLERANCES[FLOAT16], partial(_pages, route, FLOAT16))
+                for each in (each for each in dtypes if has_matrices_for(capabilities, each, each)):
+                    yield Case(kernel, f"{each.name}, wide heads", TOLERANCES[each], partial(_wide_heads, each))
         elif route == "staged":  # it has a pipeline for each
             for queries in (1, LONG_PREFILL_FROM):
                 yield Case(kernel, f"{queries} queries", limit, partial(_causal, route, dtype, queries, 520, 20))
@@ -77,6 +79,13 @@ def _pages(route: str, dtype: DType, device: Device) -> Pairs:
     table = np.array([[7, 2, 9, 0, 4], [3, 8, 1, 6, 5]])
     options: dict[str, Any] = dict(block_table=table, kv_lens=[75, 33], causal=True)
     return [(attention(*qkv, **options, kernel=route, device=device), reference.attention(*qkv, **options))]
+
+
+def _wide_heads(dtype: DType, device: Device) -> Pairs:
+    """MLA's, with V as a view of K and as an array of its own."""
+    q, k, own = normal(dtype, (_BATCH, 20, 1, 576), (_BATCH, 1, 530, 576), (_BATCH, 1, 530, 512))
+    values = (k[..., :512], own)
+    return [(attention(q, k, v, kernel="decode", device=device), reference.attention(q, k, v)) for v in values]
 
 
 def _packed(route: str, dtype: DType, device: Device) -> Pairs:

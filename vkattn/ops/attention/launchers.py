@@ -3,6 +3,7 @@
 import math
 
 from vkattn.compiler.module import Scalar
+from vkattn.core.arrays import is_first_columns
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FORMATS, NO_FORMAT, QUANTIZED
@@ -109,6 +110,8 @@ def launch_fused(
     }
     if tiling.stores_chunks:
         constants["RESULT_IN_CHUNKS"] = _is_multiple(result, value_dim, 8)
+    if tiling.finds_values_in_keys:
+        constants["VALUES_IN_KEYS"] = k.dtype not in QUANTIZED and is_first_columns(v, k)
     push = row_strides("result", result) | row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
     push |= {
         "rows": queries * group,

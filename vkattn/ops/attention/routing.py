@@ -27,6 +27,7 @@ _MOST_CANDIDATES = 8
 class _Problem(NamedTuple):
     routes: tuple[tuple[str, Heads], ...]  # in the order to try
     options: Hashable = ()  # which are in use
+    has_score_mod: bool = False
 
 
 def run(call: AttentionCall, kernel: str) -> None:
@@ -50,7 +51,8 @@ def _choose(call: AttentionCall, kernel: str, route: str, queries: int, run: Cal
     terms = (call.mask, call.bias, call.softcap, call.sinks, call.alibi_slopes, call.block_table, *call.bounds)
     options = tuple(term is not None for term in (*terms, call.mask_mod, call.packing))
     score_mod = None if call.score_mod is None else call.score_mod.program
-    problem = _Problem(_routes(call.q, call.k, call.out.shape[3], queries, route), (*options, score_mod))
+    routes = _routes(call.q, call.k, call.out.shape[3], queries, route)
+    problem = _Problem(routes, (*options, score_mod), score_mod is not None)
     _CHOOSER.run(call.device, problem, kernel, run)
 
 
@@ -63,7 +65,7 @@ def _routes(q: Tensor, k: Tensor, value_dim: int, queries: int, kernel: str) -> 
     group = q.shape[1] // k.shape[1]
     routes = [kernel]
     if kernel == "auto":
-        routes = auto_routes(q.device.capabilities, queries, group, q.dtype, k.dtype)
+        routes = auto_routes(q.device.capabilities, queries, group, max(q.shape[3], value_dim), q.dtype, k.dtype)
         if "decode" not in routes:  # slow for many rows, but it takes them if the driver refuses all else
             routes.append("decode")
     return tuple(
@@ -76,6 +78,8 @@ def _offer(device: Device, problem: _Problem, kernel: str) -> Iterator[Candidate
         sizes = f"D {heads.head_dim}, Dv {heads.value_dim}, {heads.rows} rows"
         key = f"attention {route}: {heads.q_dtype.name} on {heads.kv_dtype.name}, {sizes}"
         for tiling in _tilings(device, route, heads):
+            if problem.has_score_mod and not tiling.takes_score_mod:
+                continue
             family = tiling.shader + (" (any fragment layout)" if tiling.relayouts_fragments else "")
             check = None if route == "portable" else functools.partial(_self_test, device, route, heads, tiling)
             yield Candidate(tiling, key, tiling.constants, family, check, problem.options)
@@ -109,7 +113,7 @@ def _self_test(device: Device, route: str, heads: Heads, tiling: AttentionTiling
     """Of the shader of `tiling`, on small heads, which compile quickly."""
     dtype = heads.q_dtype if tiling.uses_matrix_units else FLOAT16
     rows = row_class(route, 256 if route == "coopmat" else 4)
-    samples = ((size, _tilings(device, route, Heads(size, size, dtype, dtype, rows))) for size in (16, 40))
+    samples = ((size, _tilings(device, route, Heads(size, size, dtype, dtype, rows))) for size in (16, 40, 136))
     size, alike = next((size, each) for size, offered in samples for each in offered if each.shader == tiling.shader)
     return _gives_known_values(device, alike, dtype, size)
 

@@ -17,6 +17,8 @@ _FUSED = (
 VARIANTS: tuple[Variant, ...] = (
     *_FUSED,
     *(replace(each, name=f"{each.name}.score_mod", defines={**each.defines, "SCORE_MOD": 1}) for each in _FUSED),
+    Variant("decode.wide.fp16", "ops/attention/decode_wide.comp", target="vulkan1.3"),
+    Variant("decode.wide.bf16", "ops/attention/decode_wide.comp", {"BF16": 1}, target="vulkan1.3"),
     Variant("work_list", "ops/attention/work_list.comp"),
     Variant("mask_tiles", "ops/attention/mask_tiles.comp"),
     Variant("merge", "ops/attention/merge.comp"),

@@ -21,7 +21,7 @@ from vkattn.core.arrays import (
     DeviceLike,
     deliver,
     refuse_host_result_in_capture,
-    resident,
+    resident_qkv,
     result_tensor,
 )
 from vkattn.core.tensor import Tensor
@@ -168,7 +168,7 @@ def _varlen(
         result = result_tensor(out, device, shape, device_dtype(q.dtype))
         lse = Tensor.empty(device, (heads, tokens), FLOAT32) if return_lse else None
         if 0 not in shape:
-            q_on, k_on, v_on = (resident(array, device, name) for name, array in (("q", q), ("k", k), ("v", v)))
+            q_on, k_on, v_on = resident_qkv(q, k, v, device)
             target = result[None].swapaxes(1, 2)
             call = options.call(q_on, k_on, v_on, target, None if lse is None else lse[None], keys)
             starts = small_table(q_starts, device, "cu_seqlens_q", INT32)

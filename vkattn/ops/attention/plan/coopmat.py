@@ -11,7 +11,7 @@ from vkattn.runtime.capabilities import Capabilities, MatrixShape
 # A lane's share of its 255 registers for tiles. Two row tiles halve the reads of shared memory, but lose by far once
 # they spill, so they get less.
 _REGISTERS = {1: 240, 2: 190}
-_MOST_DECODE_DIM = 128  # beyond it, a step's K and V no longer fit in registers
+MOST_DECODE_DIM = 128  # beyond it, a step's K and V no longer fit in registers
 
 
 def works_in_registers(shape: MatrixShape, layouts: FragmentLayouts) -> bool:
@@ -184,7 +184,7 @@ def decode_tilings(
     if not works_in_registers(shape, layouts) or layouts.b is None or shape.n > 16:
         return
     lane_rows = sum(2**bit for bit in layouts.b.lane_bits) // shape.n
-    if max(heads.head_dim, heads.value_dim) > _MOST_DECODE_DIM or shape.k > 8 * 2 ** lane_rows.bit_count():
+    if max(heads.head_dim, heads.value_dim) > MOST_DECODE_DIM or shape.k > 8 * 2 ** lane_rows.bit_count():
         return
     if capabilities.type == "software":
         yield decode_tiling(capabilities, heads, shape, layouts, 2, 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vkattn.core.matrices import FragmentLayouts, matrix_shape
 from vkattn.dtypes import BFLOAT16, FLOAT16, QUANTIZED, DType
-from vkattn.ops.attention.plan import coopmat, portable
+from vkattn.ops.attention.plan import coopmat, portable, wide
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
@@ -13,6 +13,7 @@ ROUTES = (*FUSED_ROUTES, "staged", "cross", "cross_image")
 
 _MOST_DECODE_QUERIES = 8
 _MOST_DECODE_ROWS = 32  # past this, arithmetic outweighs the read of K and V
+_MOST_COOPMAT_DIM = 256  # past this, `coopmat` spills its registers
 
 
 def attention_kernels(capabilities: Capabilities) -> tuple[str, ...]:
@@ -30,11 +31,18 @@ def has_matrices_for(capabilities: Capabilities, q_dtype: DType, kv_dtype: DType
     return convertible and matrix_shape(capabilities, q_dtype.name) is not None
 
 
-def auto_routes(capabilities: Capabilities, queries: int, group: int, q_dtype: DType, kv_dtype: DType) -> list[str]:
-    """The routes worth trying, best first. The last runs everywhere."""
+def auto_routes(
+    capabilities: Capabilities, queries: int, group: int, widest: int, q_dtype: DType, kv_dtype: DType
+) -> list[str]:
+    """The routes worth trying, best first. The last runs everywhere. `widest` is the larger of D and Dv.
+
+    "wide" is no value of `kernel=`: it is the one form of `decode` that also suits many rows.
+    """
     routes = ["coopmat", "portable"] if has_matrices_for(capabilities, q_dtype, kv_dtype) else ["portable"]
     if queries == 1 or (queries <= _MOST_DECODE_QUERIES and queries * group <= _MOST_DECODE_ROWS):
         routes.insert(0, "decode")
+    elif widest > _MOST_COOPMAT_DIM and capabilities.type != "software":
+        routes.insert(0, "wide")
     return routes
 
 
@@ -46,8 +54,11 @@ def fitting_tilings(
         offered = list(portable.portable_tilings(capabilities, heads))
     elif route == "coopmat":
         offered = list(coopmat.tilings(capabilities, heads, *matrices)) if matrices else []
+    elif route == "wide":
+        offered = list(wide.tilings(capabilities, heads, matrices[0])) if matrices else []
     else:
         plain = list(portable.decode_tilings(capabilities, heads))
         on_matrices = list(coopmat.decode_tilings(capabilities, heads, *matrices)) if matrices else []
+        on_matrices += fitting_tilings(capabilities, "wide", heads, matrices)
         offered = plain + on_matrices if capabilities.type == "software" else on_matrices + plain
     return (tiling for tiling in offered if tiling.fits(capabilities, heads))

@@ -21,7 +21,7 @@ class Heads(NamedTuple):
 
 def row_class(route: str, rows: int) -> int:
     if route == "decode":
-        return 1 if rows == 1 else 2 if rows == 2 else 4 if rows <= 4 else 8 if rows <= 8 else 16
+        return 1 if rows == 1 else 2 if rows == 2 else 4 if rows <= 4 else 8 if rows <= 8 else 16 if rows <= 16 else 32
     return 32 if rows <= 32 else 128
 
 
@@ -39,6 +39,8 @@ class AttentionTiling:
     uses_matrix_units: bool = False
     relayouts_fragments: bool = False  # through shared memory, which works with any fragment layout
     stores_chunks: bool = False  # it writes results 16 bytes at a time where their rows allow it
+    finds_values_in_keys: bool = False  # it reads only K where V is a view of K's first columns
+    takes_score_mod: bool = True
 
     @property
     def constants(self) -> dict[str, int]:
