@@ -10,9 +10,6 @@
 #include "matrix_problem.glsl"
 
 layout(constant_id = 35) const bool VALUES_IN_KEYS = false;  // V is K's first columns
-layout(constant_id = 36) const bool FULL_BARRIERS = false;
-layout(constant_id = 37) const bool ADJACENT = false;
-layout(constant_id = 38) const bool LATE = false;
 
 layout(binding = 0) writeonly buffer ResultQuads { vec4 result_quads[]; };
 
@@ -48,7 +45,7 @@ shared Softmax softmax;
 
 MatA queries[ROW_TILES * DEPTH_TILES];
 MatB values[KEY_TILES * COLUMN_TILES];
-MatAcc acc[ROW_TILES * COLUMN_TILES];
+MatAcc qk[KEY_TILES * ROW_TILES], acc[ROW_TILES * COLUMN_TILES];
 Chunk fetched_keys[KEY_TILES * DEPTH_PASSES], fetched_values[KEY_TILES * COLUMN_PASSES];
 Slot slots[KEY_TILES];  // of the tile to fetch: a lane finds one in every K, and shuffles pass them on
 
@@ -60,15 +57,13 @@ float row_max = LOWEST, row_sum = 0;  // a lane sums its own keys until the end
 uint lane() { return gl_SubgroupInvocationID % SUBGROUP; }
 uint softmax_row() { return (gl_SubgroupID * SUBGROUP + lane()) / ROW_THREADS; }
 uint softmax_column(uint i) { return i * ROW_THREADS + lane() % ROW_THREADS; }
-uint key_column(uint i) { return ADJACENT ? lane() % ROW_THREADS * THREAD_KEYS + i : softmax_column(i); }
 #define EACH_LANE_BIT_OF_SOFTMAX_ROW(i) REPEAT(i, 6) if ((1u << i) < ROW_THREADS)
 
 uint stage_at(uint row, uint chunk) { return gl_SubgroupID * STAGE_SIZE + row * STAGE_STRIDE + chunk; }
 
-// Unlike subgroupBarrier, it does not order the loads from buffers that are in flight.
+// For shared memory only, since loads from buffers are in flight.
 void stage_barrier() {
-    if (FULL_BARRIERS) barrier();
-    else controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+    controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
 }
 
 // What a lane loads in one pass: the row, the chunk in the stage, and the chunk in the head.
@@ -107,7 +102,8 @@ void stage_depth(uint pass, uvec4 operands) {
 void load_queries() {
     uvec4 operands[ROW_TILES * DEPTH_PASSES];
     REPEAT(r, ROW_TILES) REPEAT(i, DEPTH_PASSES) {
-        operands[r * DEPTH_PASSES + i] = query_chunk(row_at(first_row + r * M + depth_place(i).row), depth_index(i)).low;
+        Row row = row_at(first_row + r * M + depth_place(i).row);
+        operands[r * DEPTH_PASSES + i] = query_chunk(row, depth_index(i)).low;
     }
     REPEAT(r, ROW_TILES) {
         REPEAT(i, DEPTH_PASSES) stage_depth(i, operands[r * DEPTH_PASSES + i]);
@@ -151,16 +147,14 @@ void stage_keys(uint c) {
     REPEAT(i, DEPTH_PASSES) stage_depth(i, operands_in(fetched_keys[c * DEPTH_PASSES + i]));
 }
 
-MatAcc products[KEY_TILES * ROW_TILES];
-
 void multiply_staged_keys(uint c) {
     stage_barrier();
-    REPEAT(r, ROW_TILES) products[c * ROW_TILES + r] = MatAcc(0);
+    REPEAT(r, ROW_TILES) qk[c * ROW_TILES + r] = MatAcc(0);
     REPEAT(d, DEPTH_TILES) {
         MatB keys;
         coopMatLoad(keys, stages, stage_at(0, d * K / 8), STAGE_STRIDE, COLUMN_MAJOR);
         REPEAT(r, ROW_TILES) {
-            products[c * ROW_TILES + r] = coopMatMulAdd(queries[r * DEPTH_TILES + d], keys, products[c * ROW_TILES + r]);
+            qk[c * ROW_TILES + r] = coopMatMulAdd(queries[r * DEPTH_TILES + d], keys, qk[c * ROW_TILES + r]);
         }
     }
     if (VALUES_IN_KEYS) load_values(c);
@@ -174,11 +168,11 @@ void multiply_keys() {
         multiply_staged_keys(c);
     }
     stage_keys(KEY_TILES - 1);
-    if (!LATE) fetch_keys();
+    fetch_keys();
     multiply_staged_keys(KEY_TILES - 1);
     REPEAT(c, KEY_TILES) REPEAT(r, ROW_TILES) {
         uint at = stage_at(0, r * M * SCORE_STRIDE + c * N / 4);
-        coopMatStore(products[c * ROW_TILES + r], stages, at, SCORE_STRIDE, ROW_MAJOR);
+        coopMatStore(qk[c * ROW_TILES + r], stages, at, SCORE_STRIDE, ROW_MAJOR);
     }
 }
 
@@ -189,7 +183,7 @@ void share_factor(float factor) {
 void update_softmax(RowTerms terms, int tile) {
     float scores[THREAD_KEYS], new_max = row_max;
     REPEAT(i, THREAD_KEYS) {
-        uint column = key_column(i), at = softmax_row() * SCORE_STRIDE + column / 4;
+        uint column = softmax_column(i), at = softmax_row() * SCORE_STRIDE + column / 4;
         float product = 0;
         REPEAT(s, SUBGROUPS) product += uintBitsToFloat(stages[s * STAGE_SIZE + at][column % 4]);
         scores[i] = score_of(product, terms, tile + int(column), true);
@@ -203,7 +197,7 @@ void update_softmax(RowTerms terms, int tile) {
     REPEAT(i, THREAD_KEYS) {
         float prob = prob_of(scores[i], new_max);
         row_sum += prob;
-        softmax.probs[softmax_row() * PROB_STRIDE + key_column(i)] = to_operand(prob);
+        softmax.probs[softmax_row() * PROB_STRIDE + softmax_column(i)] = to_operand(prob);
     }
 }
 
@@ -227,7 +221,8 @@ void multiply_values() {
             MatA probs;
             coopMatLoad(probs, softmax.probs, r * M * PROB_STRIDE + c * K, PROB_STRIDE, ROW_MAJOR);
             REPEAT(d, COLUMN_TILES) {
-                acc[r * COLUMN_TILES + d] = coopMatMulAdd(probs, values[c * COLUMN_TILES + d], acc[r * COLUMN_TILES + d]);
+                uint at = r * COLUMN_TILES + d;
+                acc[at] = coopMatMulAdd(probs, values[c * COLUMN_TILES + d], acc[at]);
             }
         }
     }
@@ -245,7 +240,6 @@ void walk_tiles() {
         find_slots(next);
         RowTerms tile_terms = in_span(terms, tile);
         multiply_keys();
-        if (LATE) fetch_keys();
         barrier();
         update_softmax(tile_terms, tile);
         barrier();

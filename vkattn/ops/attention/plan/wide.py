@@ -1,5 +1,6 @@
-"""Tiles for `wide`, the kernel on the matrix units whose subgroups divide a head's channels among them."""
+"""Tiles for decode_wide.comp, whose subgroups divide a head's channels among them."""
 
+import itertools
 from collections.abc import Iterator
 
 from vkattn.core.matrices import matrix_subgroup_size, required_subgroup_size
@@ -10,11 +11,12 @@ from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
 _REGISTERS = 210  # a lane's share of its 255 for tiles
+_MOST_TILINGS = 3  # that are offered, so that the other forms of `decode` are too
 
 
 def suits(capabilities: Capabilities, shape: MatrixShape) -> bool:
     """Whether the matrices are square, and a subgroup has a lane for each of their rows and a chunk for each lane."""
-    return shape.m == shape.n == shape.k and shape.k <= matrix_subgroup_size(capabilities) <= shape.k**2 // 8
+    return shape.m == shape.n == shape.k <= 16 and shape.k <= matrix_subgroup_size(capabilities) <= shape.k**2 // 8
 
 
 def tiling(
@@ -53,11 +55,9 @@ def tilings(capabilities: Capabilities, heads: Heads, shape: MatrixShape) -> Ite
         fetched = key_tiles * (depth + columns) / (1 if heads.kv_dtype == FLOAT32 else 2)
         return (row_tiles * (depth / 2 + columns + key_tiles) + fetched) * size * size / subgroup
 
-    # (subgroups, row tiles, key tiles)
-    choices = [(2, 1, 1), (4, 1, 1), (8, 1, 2), (8, 1, 1)]
+    # (subgroups, row tiles, key tiles). Fewer subgroups have fewer partial scores to add up.
+    choices = [(2, 1, 2), (2, 1, 1), (4, 1, 2), (4, 1, 1), (8, 1, 2), (8, 1, 1)]
     if heads.rows > size:
         choices = [(4, 2, 2), (8, 2, 2), (8, 2, 1), *choices]
-    fitting = [choice for choice in choices if registers(*choice) <= _REGISTERS]
-    for choice in fitting[:3]:
-        if choice[0] * subgroup <= choice[1] * size * size:  # no more invocations to a row than it has keys
-            yield tiling(capabilities, heads, shape, *choice)
+    offered = (tiling(capabilities, heads, shape, *choice) for choice in choices if registers(*choice) <= _REGISTERS)
+    yield from itertools.islice((each for each in offered if each.fits(capabilities, heads)), _MOST_TILINGS)
