@@ -16,7 +16,7 @@ from vkattn import reference
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES, has_matrices_for
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-HELPERS = {"merge", "pack_tables", "work_list", "mask_tiles"}  # the kernels that serve every fused one
+HELPERS = {"merge", "pack_tables", "work_list", "mask_tiles", "classify_mask"}  # the kernels that serve every fused one
 
 
 def normal(*shape, dtype=FP32, seed=0):

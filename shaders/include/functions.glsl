@@ -22,7 +22,7 @@ float divide(float a, float b) {
     precise float dividend = a * shrink, divisor = b * shrink;
     precise float inverse = 1 / divisor, rough = dividend / divisor;
     precise float refined = fma(fma(-rough, divisor, dividend), inverse, rough);
-    return is_finite(refined) ? with_sign_of(refined, rough) : rough;
+    return mix(rough, with_sign_of(refined, rough), is_finite(refined));
 }
 
 // Likewise, so that the root of a square is exact.
@@ -45,7 +45,7 @@ float truncated_remainder(float a, float b) {
     return undefined ? NOT_A_NUMBER : top < bottom ? a : with_sign_of(remainder, a);
 }
 
-float power_of_two(float x) { return is_nan(x) ? x : x >= 128 ? INFINITE : exp2(x); }
+float power_of_two(float x) { return mix(mix(exp2(x), INFINITE, x >= 128), x, is_nan(x)); }
 
 // x = 2^y.y × a mantissa from 1/√2 to √2, whose logarithm is y.x: 2 atanh((m − 1) / (m + 1)), as a series.
 vec2 split_logarithm(float x) {

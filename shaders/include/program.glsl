@@ -26,33 +26,37 @@ const uint OP_ADD = 0, OP_SUBTRACT = 1, OP_MULTIPLY = 2, OP_DIVIDE = 3, OP_FMOD 
 
 layout(constant_id = PROGRAM_FIRST_ID) const uint PROGRAM_STEPS = 0;
 layout(constant_id = PROGRAM_FIRST_ID + 1) const uint PROGRAM_RESULT = 0;  // the number of the value to return
+// A bit for each operation that a step has. The others go at once, so that the driver has little to unroll.
+layout(constant_id = PROGRAM_FIRST_ID + 2) const uint PROGRAM_OPS_0 = 0;
+layout(constant_id = PROGRAM_FIRST_ID + 3) const uint PROGRAM_OPS_1 = 0;
+#define IS(op) ((op < 32 ? PROGRAM_OPS_0 : PROGRAM_OPS_1) >> op % 32 & 1) != 0 && operation == op
 
 #define DECLARE(name, first, i) layout(constant_id = PROGRAM_FIRST_ID + first + i) const uint name##_##i = 0;
 #define DECLARE_8(name, first, a, b, c, d, e, f, g, h) \
     DECLARE(name, first, a) DECLARE(name, first, b) DECLARE(name, first, c) DECLARE(name, first, d) \
     DECLARE(name, first, e) DECLARE(name, first, f) DECLARE(name, first, g) DECLARE(name, first, h)
-DECLARE_8(LITERAL, 2, 0, 1, 2, 3, 4, 5, 6, 7)
-DECLARE_8(LITERAL, 2, 8, 9, 10, 11, 12, 13, 14, 15)
-DECLARE_8(LITERAL, 2, 16, 17, 18, 19, 20, 21, 22, 23)
-DECLARE_8(LITERAL, 2, 24, 25, 26, 27, 28, 29, 30, 31)
-DECLARE_8(LITERAL, 2, 32, 33, 34, 35, 36, 37, 38, 39)
-DECLARE_8(LITERAL, 2, 40, 41, 42, 43, 44, 45, 46, 47)
-DECLARE_8(STEP, 50, 0, 1, 2, 3, 4, 5, 6, 7)
-DECLARE_8(STEP, 50, 8, 9, 10, 11, 12, 13, 14, 15)
-DECLARE_8(STEP, 50, 16, 17, 18, 19, 20, 21, 22, 23)
-DECLARE_8(STEP, 50, 24, 25, 26, 27, 28, 29, 30, 31)
-DECLARE_8(STEP, 50, 32, 33, 34, 35, 36, 37, 38, 39)
-DECLARE_8(STEP, 50, 40, 41, 42, 43, 44, 45, 46, 47)
-DECLARE_8(STEP, 50, 48, 49, 50, 51, 52, 53, 54, 55)
-DECLARE_8(STEP, 50, 56, 57, 58, 59, 60, 61, 62, 63)
-DECLARE_8(STEP, 50, 64, 65, 66, 67, 68, 69, 70, 71)
-DECLARE_8(STEP, 50, 72, 73, 74, 75, 76, 77, 78, 79)
-DECLARE_8(STEP, 50, 80, 81, 82, 83, 84, 85, 86, 87)
-DECLARE_8(STEP, 50, 88, 89, 90, 91, 92, 93, 94, 95)
-DECLARE_8(STEP, 50, 96, 97, 98, 99, 100, 101, 102, 103)
-DECLARE_8(STEP, 50, 104, 105, 106, 107, 108, 109, 110, 111)
-DECLARE_8(STEP, 50, 112, 113, 114, 115, 116, 117, 118, 119)
-DECLARE_8(STEP, 50, 120, 121, 122, 123, 124, 125, 126, 127)
+DECLARE_8(LITERAL, 4, 0, 1, 2, 3, 4, 5, 6, 7)
+DECLARE_8(LITERAL, 4, 8, 9, 10, 11, 12, 13, 14, 15)
+DECLARE_8(LITERAL, 4, 16, 17, 18, 19, 20, 21, 22, 23)
+DECLARE_8(LITERAL, 4, 24, 25, 26, 27, 28, 29, 30, 31)
+DECLARE_8(LITERAL, 4, 32, 33, 34, 35, 36, 37, 38, 39)
+DECLARE_8(LITERAL, 4, 40, 41, 42, 43, 44, 45, 46, 47)
+DECLARE_8(STEP, 52, 0, 1, 2, 3, 4, 5, 6, 7)
+DECLARE_8(STEP, 52, 8, 9, 10, 11, 12, 13, 14, 15)
+DECLARE_8(STEP, 52, 16, 17, 18, 19, 20, 21, 22, 23)
+DECLARE_8(STEP, 52, 24, 25, 26, 27, 28, 29, 30, 31)
+DECLARE_8(STEP, 52, 32, 33, 34, 35, 36, 37, 38, 39)
+DECLARE_8(STEP, 52, 40, 41, 42, 43, 44, 45, 46, 47)
+DECLARE_8(STEP, 52, 48, 49, 50, 51, 52, 53, 54, 55)
+DECLARE_8(STEP, 52, 56, 57, 58, 59, 60, 61, 62, 63)
+DECLARE_8(STEP, 52, 64, 65, 66, 67, 68, 69, 70, 71)
+DECLARE_8(STEP, 52, 72, 73, 74, 75, 76, 77, 78, 79)
+DECLARE_8(STEP, 52, 80, 81, 82, 83, 84, 85, 86, 87)
+DECLARE_8(STEP, 52, 88, 89, 90, 91, 92, 93, 94, 95)
+DECLARE_8(STEP, 52, 96, 97, 98, 99, 100, 101, 102, 103)
+DECLARE_8(STEP, 52, 104, 105, 106, 107, 108, 109, 110, 111)
+DECLARE_8(STEP, 52, 112, 113, 114, 115, 116, 117, 118, 119)
+DECLARE_8(STEP, 52, 120, 121, 122, 123, 124, 125, 126, 127)
 
 uint literals[MOST_LITERALS] = uint[](
     LITERAL_0, LITERAL_1, LITERAL_2, LITERAL_3, LITERAL_4, LITERAL_5, LITERAL_6, LITERAL_7,
@@ -83,49 +87,50 @@ uint steps[MOST_STEPS] = uint[](
 // does not unroll a loop that holds another, and the program would then be interpreted.
 float float_result(uint operation, float x, float y) {
     precise float sum = x + y, difference = x - y, product = x * y;
-    return operation == OP_ADD ? sum
-         : operation == OP_SUBTRACT ? difference
-         : operation == OP_MULTIPLY ? product
-         : operation == OP_DIVIDE ? divide(x, y)
-         : operation == OP_FMOD ? truncated_remainder(x, y)
-         : operation == OP_POWER ? power(x, y)
-         : operation == OP_MINIMUM ? (is_nan(x) ? x : is_nan(y) ? y : min(x, y))
-         : operation == OP_MAXIMUM ? (is_nan(x) ? x : is_nan(y) ? y : max(x, y))
-         : operation == OP_FLOOR ? floor(x)
-         : operation == OP_RINT ? roundEven(x)
-         : operation == OP_SQRT ? square_root(x)
-         : operation == OP_EXP2 ? power_of_two(x)
-         : operation == OP_LOG ? logarithm(x, 1, 0.693147181)
-         : operation == OP_LOG2 ? logarithm(x, 1.44269504, 1)
-         : operation == OP_TANH ? stable_tanh(x)
-         : operation == OP_ERF ? error_function(x)
-         : operation == OP_SIN ? sine(x)
-         : operation == OP_COS ? cosine(x)
-         : operation == OP_ROUND_TO_FP16 ? unpack_pair(FORMAT_FP16, fp16_bits(x)).x
-         : unpack_pair(FORMAT_BF16, bf16_bits(x)).x;
+    return IS(OP_ADD) ? sum
+         : IS(OP_SUBTRACT) ? difference
+         : IS(OP_MULTIPLY) ? product
+         : IS(OP_DIVIDE) ? divide(x, y)
+         : IS(OP_FMOD) ? truncated_remainder(x, y)
+         : IS(OP_POWER) ? power(x, y)
+         : IS(OP_MINIMUM) ? (is_nan(x) ? x : is_nan(y) ? y : min(x, y))
+         : IS(OP_MAXIMUM) ? (is_nan(x) ? x : is_nan(y) ? y : max(x, y))
+         : IS(OP_FLOOR) ? floor(x)
+         : IS(OP_RINT) ? roundEven(x)
+         : IS(OP_SQRT) ? square_root(x)
+         : IS(OP_EXP2) ? power_of_two(x)
+         : IS(OP_LOG) ? logarithm(x, 1, 0.693147181)
+         : IS(OP_LOG2) ? logarithm(x, 1.44269504, 1)
+         : IS(OP_TANH) ? stable_tanh(x)
+         : IS(OP_ERF) ? error_function(x)
+         : IS(OP_SIN) ? sine(x)
+         : IS(OP_COS) ? cosine(x)
+         : IS(OP_ROUND_TO_FP16) ? unpack_pair(FORMAT_FP16, fp16_bits(x)).x
+         : IS(OP_ROUND_TO_BF16) ? unpack_pair(FORMAT_BF16, bf16_bits(x)).x
+         : 0;
 }
 
 uint result_of(uint operation, uint a, uint b, uint c) {
     float x = uintBitsToFloat(a), y = uintBitsToFloat(b);
     bool ordered = max(magnitude_bits(x), magnitude_bits(y)) <= INFINITY_BITS;
-    return operation == OP_LESS ? uint(ordered && x < y)
-         : operation == OP_LESS_EQUAL ? uint(ordered && x <= y)
-         : operation == OP_EQUAL ? uint(ordered && (a == b || (a | b) << 1 == 0))
-         : operation == OP_INT_ADD ? a + b
-         : operation == OP_INT_SUBTRACT ? a - b
-         : operation == OP_INT_MULTIPLY ? a * b
-         : operation == OP_INT_FLOOR_DIVIDE ? uint(floor_divide(int(a), int(b)))
-         : operation == OP_INT_POWER ? uint(integer_power(int(a), int(b)))
-         : operation == OP_INT_LESS ? uint(int(a) < int(b))
-         : operation == OP_INT_EQUAL ? uint(a == b)
-         : operation == OP_AND ? a & b
-         : operation == OP_OR ? a | b
-         : operation == OP_XOR ? a ^ b
-         : operation == OP_SHIFT_LEFT ? (b < 32 ? a << (b & 31u) : 0)
-         : operation == OP_SHIFT_RIGHT ? uint(int(a) >> min(b, 31u))
-         : operation == OP_SELECT ? (a != 0 ? b : c)
-         : operation == OP_TO_FLOAT ? floatBitsToUint(float(int(a)))
-         : operation == OP_TO_INT ? (is_nan(x) ? 0 : x >= 2147483648.0 ? ~SIGN_BIT : uint(int(max(x, -2147483648.0))))
+    return IS(OP_LESS) ? uint(ordered && x < y)
+         : IS(OP_LESS_EQUAL) ? uint(ordered && x <= y)
+         : IS(OP_EQUAL) ? uint(ordered && (a == b || (a | b) << 1 == 0))
+         : IS(OP_INT_ADD) ? a + b
+         : IS(OP_INT_SUBTRACT) ? a - b
+         : IS(OP_INT_MULTIPLY) ? a * b
+         : IS(OP_INT_FLOOR_DIVIDE) ? uint(floor_divide(int(a), int(b)))
+         : IS(OP_INT_POWER) ? uint(integer_power(int(a), int(b)))
+         : IS(OP_INT_LESS) ? uint(int(a) < int(b))
+         : IS(OP_INT_EQUAL) ? uint(a == b)
+         : IS(OP_AND) ? a & b
+         : IS(OP_OR) ? a | b
+         : IS(OP_XOR) ? a ^ b
+         : IS(OP_SHIFT_LEFT) ? (b < 32 ? a << (b & 31u) : 0)
+         : IS(OP_SHIFT_RIGHT) ? uint(int(a) >> min(b, 31u))
+         : IS(OP_SELECT) ? (a != 0 ? b : c)
+         : IS(OP_TO_FLOAT) ? floatBitsToUint(float(int(a)))
+         : IS(OP_TO_INT) ? (is_nan(x) ? 0 : x >= 2147483648.0 ? ~SIGN_BIT : uint(int(max(x, -2147483648.0))))
 #ifdef PROGRAM_ONLY_CONVERTS
          : 0;
 #else
@@ -142,8 +147,8 @@ uint indexed(uint offset, int index, uint size) {
 // The last field of these steps is the number of a header word: the size of the axis, or the start of the table.
 uint result_with_tables(uint step, uint a, uint b, uint c) {
     uint operation = step & 255;
-    return operation == OP_INDEX ? indexed(a, int(b), program_header(step >> 24))
-         : operation == OP_LOAD ? program_table(program_header(step >> 16 & 255) + a)
+    return IS(OP_INDEX) ? indexed(a, int(b), program_header(step >> 24))
+         : IS(OP_LOAD) ? program_table(program_header(step >> 16 & 255) + a)
          : result_of(operation, a, b, c);
 }
 #endif

@@ -13,7 +13,8 @@ float softcapped(float score, float cap) {
     float square = x4 * x4;
     float series = 1 + square * (C1 + square * (C2 + square * (C3 + square * C4)));
     float decay = exp2(-1.44269504 / 2 * abs(x4));  // exp(−2 |score / cap|)
-    return abs(x4) < 1 ? score * series : (x4 < 0 ? -cap : cap) * ((1 - decay) / (1 + decay));
+    // With ?: a driver may branch around the division, which is far slower amid matrix products.
+    return mix(mix(cap, -cap, x4 < 0) * ((1 - decay) / (1 + decay)), score * series, abs(x4) < 1);
 }
 
 float stable_tanh(float x) { return softcapped(x, 1); }

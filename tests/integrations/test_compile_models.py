@@ -3,9 +3,9 @@
 import pytest
 from compiled_models import assert_same, compiled, explain, fresh_dynamo, kernels_of, on_cpu, torch, uploaded_by  # noqa: F401
 from language_models import available, prompts
-from vkattn.bench.forward import CompiledRunner
 
 from vkattn.bench import suite
+from vkattn.bench.forward import CompiledRunner
 from vkattn.bench.sizes import LARGE, TINY
 
 transformers = pytest.importorskip("transformers")

@@ -30,7 +30,9 @@ def build(
         )
         code = rewrite.bake(code, baked or {})
         if variant.optimize:
+            code = rewrite.mark_outlined(code, variant.outlined, True)
             code = toolchain.optimize(code, variant.target, fold_constants=bool(baked))
+            code = rewrite.mark_outlined(code, variant.outlined, False)  # the driver is to inline them
         code = rewrite.strip(code, keep_block_names=variant.keep_block_names)
         toolchain.validate(code, variant.target)
     except ShaderCompileError as error:

@@ -60,7 +60,7 @@ class Bundle:
     def _inputs_hash(self, variant: Variant) -> str:
         texts = read_sources(self.shader_dir / variant.source, [self.shader_dir / "include"])
         files = {Path(os.path.relpath(path, self.shader_dir)).as_posix(): _hash(text) for path, text in texts.items()}
-        inputs = [variant.source, files, dict(variant.defines), variant.target, variant.optimize]
+        inputs = [variant.source, files, dict(variant.defines), variant.target, variant.optimize, *variant.outlined]
         return _hash(json.dumps(inputs, sort_keys=True).encode())
 
     def _manifest(self) -> dict[str, Any]:

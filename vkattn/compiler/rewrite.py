@@ -1,6 +1,6 @@
 """Edits to a compiled module that spirv-opt has no pass for."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from vkattn.compiler.declarations import Declarations, EntryPoint, Number
 from vkattn.compiler.module import Scalar
@@ -20,6 +20,7 @@ from vkattn.errors import ShaderCompileError
 _SCALAR_SPEC_CONSTANTS = (Op.SPEC_CONSTANT, Op.SPEC_CONSTANT_TRUE, Op.SPEC_CONSTANT_FALSE)
 _MAIN = (int.from_bytes(b"main", "little"), 0)
 _LAST_WITH_BUFFER_BLOCK = (1, 3)  # a version of SPIR-V
+_DONT_INLINE = 2  # a bit of a function's control mask
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -62,6 +63,18 @@ def bake(code: bytes, values: Mapping[str, str]) -> bytes:
                 op, operands = _plain(operands[:2], number, _parse(constant.name, values[constant.name], number))
             elif op == Op.SPEC_CONSTANT:
                 operands = operands[:2] + number.encode(constant.default)
+        body.append(Instruction(op, operands))
+    return with_instructions(code, body)
+
+
+def mark_outlined(code: bytes, functions: Collection[str], outlined: bool) -> bytes:
+    """Forbid inlining the named functions, or allow it again. GLSL has no word for that."""
+    ids, body = set(), []
+    for op, operands in instructions(code):
+        if op == Op.NAME and to_text(operands[1:]).partition("(")[0] in functions:
+            ids.add(operands[0])
+        elif op == Op.FUNCTION and operands[1] in ids:
+            operands = (*operands[:2], _DONT_INLINE * outlined, *operands[3:])
         body.append(Instruction(op, operands))
     return with_instructions(code, body)
 

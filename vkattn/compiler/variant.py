@@ -24,6 +24,8 @@ class Variant:
     defines: Mapping[str, str | int] = field(default_factory=dict)
     target: str = "vulkan1.1"  # what every driver, and Kompute, accepts
     optimize: bool = True  # turn off where spirv-opt mishandles the shader
+    # Functions that spirv-opt must not inline, so that a driver can fold their constants once, and not at every call.
+    outlined: tuple[str, ...] = ()
     precision_is_constant: bool = False  # it is fp32 or fp16 by its specialization constants named *format
     keep_block_names: bool = False  # a user may bind by them
 

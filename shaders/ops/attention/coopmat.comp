@@ -18,6 +18,8 @@ const uint COLUMN_TILES = SLICE_COLUMNS / N;
 const int STEP = int(TILE_KEYS);
 const float FAST_PATH_MAX_SCORE = 4096;  // beyond it, rounding row_max × log2(e) would show in P
 const float FAST_PATH_MAX_SCALE = 1e38;  // beyond it, scale × log2(e) would overflow
+// Scores that overflow the fast path twice are widely spread. row_max is then kept this far above the highest.
+const float HEADROOM = 3.5;
 
 uint block_row(uint r) { return gl_SubgroupID * SUBGROUP_ROWS + r * M; }
 bool fast_path_allowed() { return HAS_FAST_PATH && !masks_every_tile(); }
@@ -64,7 +66,7 @@ void multiply_values() {
 }
 
 // A padding mask leaves most tiles alone or hides them whole. Lanes test that ahead of time, a key each.
-const bool HAS_PADDING_MASK = HAS_MASK && MASK_IS_PER_KEY;
+const bool HAS_PADDING_MASK = MASK_KIND == MASK_PER_KEY;
 
 // The least and the greatest of the tile's mask terms that this lane reads.
 vec2 mask_range(int tile) {
@@ -77,9 +79,8 @@ vec2 mask_range(int tile) {
     return range;
 }
 
-// The last tile from `tile` back that no mask hides whole, or else the first.
-int skip_hidden(int tile) {
-    tile = previous_shown(tile);
+// The last tile from `tile` back that the padding mask does not hide whole, or else the first.
+int skip_padding(int tile) {
     if (HAS_PADDING_MASK) while (tile > keys_begin && subgroupAll(mask_range(tile).y < LOWEST)) tile -= STEP;
     return tile;
 }
@@ -89,15 +90,15 @@ shared int leave_fast_path_after, overflowed_tile;
 #define FLAG_TILE(flag, tile) atomicStore(flag, tile, gl_ScopeWorkgroup, 0, 0)
 
 // Both kinds of step take a tile whose K is staged and whose V is fetched, and leave the next tile so.
-// They return whether row_max and the masks let the next tile take the fast path.
-bool general_step(int tile, float accumulated) {
+// They return whether row_max and the padding mask let the next tile take the fast path.
+bool general_step(int tile, float accumulated, float headroom) {
     int next = max(tile - STEP, keys_begin);
     vec2 next_mask = mask_range(next);
     multiply_keys();
     stage_values();
     fetch_keys(next, false);
     barrier();
-    float least_rescale = softmax_general_path(tile, fast_path_allowed(), accumulated);
+    float least_rescale = softmax_general_path(tile, fast_path_allowed(), accumulated, headroom);
     multiply_values();
     stage_keys();
     fetch_values(next, false);
@@ -107,14 +108,13 @@ bool general_step(int tile, float accumulated) {
     bool is_settled = largest_max < FAST_PATH_MAX_SCORE && least_rescale > 1 / PROB_CAP;
     if (fast_path_allowed() && !(is_settled && next_mask == vec2(0))) FLAG_TILE(leave_fast_path_after, tile);
     barrier();
-    return fast_path_allowed() && leave_fast_path_after != tile && is_open(next);
+    return fast_path_allowed() && leave_fast_path_after != tile;
 }
 
 // If P `overflowed` PROB_CAP, general_step must redo the tile to add the excess.
 bool fast_step(int tile, out bool overflowed) {
     int next = max(tile - STEP, keys_begin);
     vec2 next_mask = mask_range(next);
-    bool next_is_open = is_open(next);
     multiply_keys();
     stage_values();
     fetch_keys(next, true);
@@ -131,11 +131,11 @@ bool fast_step(int tile, out bool overflowed) {
     barrier();
     overflowed = overflowed_tile == tile;
     REPEAT(row, ROW_TILES * LANE_ROWS) row_sum[row] += overflowed ? 0 : tile_sum[row];
-    return !overflowed && next_is_open && !(HAS_PADDING_MASK && leave_fast_path_after == tile);
+    return !overflowed && !(HAS_PADDING_MASK && leave_fast_path_after == tile);
 }
 
 void walk_tiles() {
-    int tile = skip_hidden((keys_end - 1) / STEP * STEP);
+    int tile = skip_padding((keys_end - 1) / STEP * STEP);
     if (gl_LocalInvocationID.x == 0) leave_fast_path_after = overflowed_tile = -1;
     fetch_keys(tile, false);
     fetch_values(tile, false);
@@ -146,19 +146,23 @@ void walk_tiles() {
     // In the tiles between these, every row sees every key.
     int last_fast = visible_keys(row_at(first_row)).y - STEP;
     int first_fast = max(keys_begin, visible_keys(row_at(first_row + BLOCK_ROWS - 1)).x);
+    int first_open = HAS_MASK_TILES ? keys_end : first_fast;  // of the run of such tiles that no mask touches
     bool overflowed = false;
+    uint overflows = 0;
     [[dont_unroll]] do {
-        bool fast_path = general_step(tile, overflowed ? PROB_CAP : 0);
+        overflows += uint(overflowed);
+        bool fast_path = general_step(tile, overflowed ? PROB_CAP : 0, overflows > 1 ? HEADROOM : 0);
         tile -= STEP;
         overflowed = false;
-        if (fast_path && tile <= last_fast && tile >= first_fast) {
+        if (HAS_MASK_TILES && tile < first_open) first_open = max(open_from(tile), first_fast);
+        if (fast_path && tile <= last_fast && tile >= first_open) {
             [[dont_unroll]] do {
                 fast_path = fast_step(tile, overflowed);
                 tile -= STEP;
-            } while (all(bvec2(fast_path, tile >= first_fast)));
+            } while (all(bvec2(fast_path, tile >= first_open)));
         }
         int staged = tile;
-        tile = overflowed ? tile + STEP : skip_hidden(tile);
+        tile = overflowed ? tile + STEP : skip_padding(previous_shown(tile));
         if (tile != staged) {
             fetch_keys(tile, false);
             stage_keys();

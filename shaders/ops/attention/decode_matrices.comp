@@ -222,7 +222,7 @@ void main() {
             int next = next_shown(tile + int(TILE_KEYS));
             multiply_keys();
             fetch_keys(next);
-            softmax_general_path(subgroup_tile(tile), false, 0);
+            softmax_general_path(subgroup_tile(tile), false, 0, 0);
             multiply_values();
             tile = next;
             fetch_values(tile);

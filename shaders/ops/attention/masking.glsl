@@ -7,7 +7,7 @@ const bool HAS_ALIBI = PLACE_OF(TABLE_SLOPES) != ABSENT;
 // Without these, the score of a visible key is just the scaled product.
 bool has_score_terms() { return HAS_SCORE_MOD || HAS_SOFTCAP || HAS_ALIBI || HAS_BIAS; }
 // With these, nothing tells ahead of time whether a tile hides keys.
-bool masks_every_tile() { return PART_OF_POOL || (HAS_MASK && !MASK_IS_PER_KEY); }
+bool masks_every_tile() { return PART_OF_POOL || (HAS_MASK && MASK_KIND == MASK_UNKNOWN); }
 
 // What a row's scores have in common.
 struct RowTerms {
@@ -31,7 +31,7 @@ RowTerms terms_of(Row row) {
 
 // The terms for the keys that share a span with this one.
 RowTerms in_span(RowTerms terms, int key_index) {
-    if (HAS_MASK_TILES) terms.shown = mask_bits(terms.row, key_index);
+    if (has_mask_bits()) terms.shown = mask_bits(terms.row, key_index);
     return terms;
 }
 
@@ -48,15 +48,18 @@ float scaled(float product) {
     return score;
 }
 
+// A third of the work of `softcapped`, and off by up to 2⁻²² of the cap. Where that is low, 16-bit results hide it.
+float low_softcapped(float score) { return p.softcap - 2 * p.softcap / (exp2(score * (2 * LOG2_E / p.softcap)) + 1); }
+
 // A tile is not `masked` if it is known to be open, and all its keys to be visible.
 float score_of(float product, RowTerms terms, int key_index, bool masked) {
     float score = scaled(product);
     bool hidden = key_index >= terms.visible.y || (HAS_LEFT_BOUND && key_index < terms.visible.x);
-    hidden = masked && (hidden || (HAS_MASK_TILES && !is_shown(terms.shown, key_index)));
+    hidden = masked && (hidden || (has_mask_bits() && !is_shown(terms.shown, key_index)));
     if (offsets_each_score()) score += terms.offset;
     score = score_mod(score, terms.row, key_index);
     if (HAS_SOFTCAP) {
-        precise float capped = softcapped(score, p.softcap);
+        precise float capped = SOFTCAP == LOW_SOFTCAP ? low_softcapped(score) : softcapped(score, p.softcap);
         score = capped;
     }
     bool has_float_mask = masked && HAS_MASK && MASK_FORMAT != FORMAT_BOOL;

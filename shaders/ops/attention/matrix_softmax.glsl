@@ -55,15 +55,15 @@ void softmax_fast_path(int tile) {
 // It also redoes a tile that overflowed on the fast path. That has already added min(P, PROB_CAP)·V, so the caller
 // passes PROB_CAP as `accumulated`, and only the excess of P over it is added now. Otherwise `accumulated` is 0.
 // `may_redo` must fold to a constant: at a real branch, a driver may copy every matrix to other registers.
-// Returns the least factor by which a row that had seen a key was rescaled.
-float softmax_general_path(int tile, bool may_redo, float accumulated) {
+// `headroom` is added to the tile's maxima. Returns the least factor by which a row that had seen a key was rescaled.
+float softmax_general_path(int tile, bool may_redo, float accumulated, float headroom) {
     float least_rescale = 1;
     REPEAT(r, ROW_TILES) {
         RowTerms terms[LANE_ROWS];
         float scores[SCORE_TILES * ELEMENTS], new_max[LANE_ROWS], rescale[LANE_ROWS];
         REPEAT(h, LANE_ROWS) {
             terms[h] = in_span(lane_terms(r, h), tile);
-            new_max[h] = row_max[r * LANE_ROWS + h];
+            new_max[h] = LOWEST;
             rescale[h] = 1;
         }
         REPEAT(c, SCORE_TILES) {
@@ -78,6 +78,7 @@ float softmax_general_path(int tile, bool may_redo, float accumulated) {
         REPEAT(h, USED_ROWS) {
             uint row = r * LANE_ROWS + h;
             new_max[h] = reduce_row_max(new_max[h]);
+            new_max[h] = max(row_max[row], may_redo ? new_max[h] + headroom : new_max[h]);
             rescale[h] = prob_of(row_max[row], new_max[h]);
             if (row_max[row] != LOWEST) least_rescale = min(least_rescale, rescale[h]);
             row_max[row] = new_max[h];

@@ -139,7 +139,7 @@ void share_along_rows(float own[THREAD_ROWS]) {
 }
 
 void softmax(int tile) {
-    bool may_be_plain = !has_score_terms() && !masks_every_tile() && !HAS_MASK;
+    bool may_be_plain = !has_score_terms() && !PART_OF_POOL && (!HAS_MASK || MASK_KIND == MASK_CLASSIFIED);
     if (may_be_plain && tile_is_visible(first_row, first_row + BLOCK_ROWS - 1, tile) && is_open(tile)) {
         REPEAT(i, THREAD_ROWS * THREAD_KEYS) scores[i] = scaled(scores[i]);
     } else {

@@ -31,6 +31,13 @@ const uint POSITIONS_FIXED = 0;
 const uint POSITIONS_FROM_LENGTHS = 1;  // add the item's key count
 const uint POSITIONS_PER_ITEM = 2;      // add the item's q_offset
 
+const uint NO_SOFTCAP = 0, ANY_SOFTCAP = 1;
+const uint LOW_SOFTCAP = 2;  // see low_softcapped
+
+const uint MASK_UNKNOWN = 0;
+const uint MASK_PER_KEY = 1;     // the same for every head and query
+const uint MASK_CLASSIFIED = 2;  // TABLE_MASK_TILES is of it, and not of a mask_mod
+
 layout(constant_id = 9) const uint HEAD_DIM = 128;
 layout(constant_id = 10) const uint GROUP = 1;
 layout(constant_id = 11) const uint QUERY_FORMAT = FORMAT_FP16;
@@ -39,9 +46,9 @@ layout(constant_id = 13) const bool QUERY_IN_CHUNKS = true;  // rows start and e
 layout(constant_id = 14) const bool KV_IN_CHUNKS = true;
 layout(constant_id = 15) const uint POSITIONS = POSITIONS_FIXED;
 layout(constant_id = 16) const bool HAS_LEFT_BOUND = false;
-layout(constant_id = 17) const bool HAS_SOFTCAP = false;
+layout(constant_id = 17) const uint SOFTCAP = NO_SOFTCAP;
 layout(constant_id = 18) const uint MASK_FORMAT = FORMAT_NONE;
-layout(constant_id = 19) const bool MASK_IS_PER_KEY = false;  // the same for every head and query
+layout(constant_id = 19) const uint MASK_KIND = MASK_UNKNOWN;
 layout(constant_id = 20) const uint BIAS_FORMAT = FORMAT_NONE;
 layout(constant_id = 21) const uint PAGE_SIZE = 0;  // 0 for no pages
 layout(constant_id = 22) const bool PART_OF_POOL = false;  // the pool is too large to bind: other pages are hidden
@@ -53,6 +60,7 @@ layout(binding = 2) readonly buffer Query { uint query[]; };
 layout(binding = 3) readonly buffer Key { uint key[]; };
 layout(binding = 4) readonly buffer Value { uint value[]; };
 
+const bool HAS_SOFTCAP = SOFTCAP != NO_SOFTCAP;
 const bool HAS_LENGTHS = PLACE_OF(TABLE_KV_LENS) != ABSENT;
 const uint SLICES = CEIL_DIV(VALUE_DIM, SLICE_COLUMNS);
 const int MAX_POSITION = 1 << 29;
@@ -179,7 +187,7 @@ bool find_work() {
             keys_begin += int(split * each + min(split, spare)) * tile;
             keys_end = min(keys_end, keys_begin + int(each + uint(split < spare)) * tile);
         }
-        keys_begin = next_shown(keys_begin);
+        if (HAS_MASK_TILES) trim_hidden_ends();
     }
     return !is_spare;
 }

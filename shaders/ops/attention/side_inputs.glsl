@@ -5,7 +5,7 @@
 // A mask is always side0, and a bias side1. The tables, which are small arrays of 32-bit words, take whichever of the
 // two is free. Any others are copied behind the parameter block, by pack_tables.comp.
 
-const uint TABLE_MASK_TILES = 0;  // from mask_tiles.comp
+const uint TABLE_MASK_TILES = 0;  // see tile_classes.glsl
 const uint TABLE_SCORE_MOD = 1;   // the arrays that a score_mod indexes
 const uint TABLE_WORK_LIST = 2;   // from work_list.comp
 const uint TABLE_PAGES = 3;       // int [items, pages per item]

@@ -95,43 +95,50 @@ uvec4 sizes_of(Sequence sequence) {
     return uvec4(blocks, queries * sequence.splits, blocks * sequence.splits, queries);
 }
 
-shared uvec4 scanned[THREADS];
+const uint TEAM = 8;
+shared uvec4 values[THREADS], team_totals[THREADS / TEAM];
 uvec4 total;  // of the last scan
 
-// The sum, or the maximum, of what the invocations before this one pass.
+uvec4 combine(uvec4 a, uvec4 b, bool maximum) { return maximum ? max(a, b) : a + b; }
+
+// The sum, or the maximum, of what the invocations before this one pass: first within teams, and then across them.
 uvec4 scan(uvec4 own, bool maximum) {
     uint thread = gl_LocalInvocationID.x;
-    scanned[thread] = own;
-    REPEAT(step, 7) {
-        barrier();
-        uvec4 earlier = thread >= 1u << step ? scanned[thread - (1u << step)] : uvec4(0);
-        barrier();
-        own = maximum ? max(own, earlier) : own + earlier;
-        scanned[thread] = own;
+    uvec4 before = total = uvec4(0);
+    values[thread] = own;
+    barrier();
+    REPEAT(i, TEAM - 1) if (i < thread % TEAM) before = combine(before, values[thread / TEAM * TEAM + i], maximum);
+    if (thread % TEAM == TEAM - 1) team_totals[thread / TEAM] = combine(before, own, maximum);
+    barrier();
+    REPEAT(team, THREADS / TEAM) {
+        if (team == thread / TEAM) before = combine(before, total, maximum);
+        total = combine(total, team_totals[team], maximum);
     }
-    barrier();
-    uvec4 before = thread > 0 ? scanned[thread - 1] : uvec4(0);
-    total = scanned[THREADS - 1];
-    barrier();
     return before;
 }
 
-// Each invocation takes a run of adjacent sequences. Returns the numbers of real entries of both kinds.
+// Each invocation takes a run of adjacent sequences.
+uint run_length() { return CEIL_DIV(sequence_count(), THREADS); }
+shared uvec2 first_entries[THREADS];  // of each run
+
+// Returns the numbers of real entries of both kinds.
 uvec2 write_sequences() {
-    uint run = CEIL_DIV(sequence_count(), THREADS);
-    uint first = gl_LocalInvocationID.x * run, end = min(first + run, sequence_count());
+    uint first = gl_LocalInvocationID.x * run_length(), end = min(first + run_length(), sequence_count());
     int start = 0;
     for (uint index = first; index < end; index++) start = max(start, stated_end(index));
     int run_start = int(scan(uvec4(start), true).x);
 
-    uint tiles = 0;
-    start = run_start;
-    for (uint index = first; index < end; index++) {
-        Sequence sequence = read_sequence(index, start);
-        tiles += blocks_of(sequence) * most_tiles(sequence);
+    uint share = 1;
+    if (p.workgroups != 0) {
+        uint tiles = 0;
+        start = run_start;
+        for (uint index = first; index < end; index++) {
+            Sequence sequence = read_sequence(index, start);
+            tiles += blocks_of(sequence) * most_tiles(sequence);
+        }
+        scan(uvec4(tiles), false);
+        share = max(CEIL_DIV(total.x, p.workgroups), p.fewest_tiles);
     }
-    scan(uvec4(tiles), false);
-    uint share = max(CEIL_DIV(total.x, max(p.workgroups, 1)), p.fewest_tiles);
 
     uvec4 sizes = uvec4(0);
     start = run_start;
@@ -141,6 +148,7 @@ uvec2 write_sequences() {
         sizes += sizes_of(sequence);
     }
     uvec4 before = scan(sizes, false);
+    first_entries[gl_LocalInvocationID.x] = before.zw;
 
     start = run_start;
     for (uint index = first; index < end; index++) {
@@ -155,15 +163,21 @@ uvec2 write_sequences() {
     return total.zw;
 }
 
-// Entry `number` of a kind, as counted in the order of the sequences.
+// Entry `number` of a kind, as counted in the order of the sequences: first which run has it, and then which sequence.
 uvec2 find_entry(uint kind, uint number) {
-    uint low = 0, high = sequence_count();
+    uint run = 0;
+    REPEAT(step, 7) if (first_entries[run + (THREADS / 2 >> step)][kind] <= number) run += THREADS / 2 >> step;
+    uint low = run * run_length(), high = min(low + run_length(), sequence_count()), first = first_entries[run][kind];
     while (high - low > 1) {
-        uint middle = (low + high) / 2;
-        if (list[address_of(middle) + SEQUENCE_WORDS + kind] <= number) low = middle;
-        else high = middle;
+        uint middle = (low + high) / 2, entry = list[address_of(middle) + SEQUENCE_WORDS + kind];
+        if (entry > number) {
+            high = middle;
+        } else {
+            low = middle;
+            first = entry;
+        }
     }
-    return uvec2(address_of(low), number - list[address_of(low) + SEQUENCE_WORDS + kind]);
+    return uvec2(address_of(low), number - first);
 }
 
 void store_entry(uint place, uvec2 entry) {
@@ -186,16 +200,20 @@ void main() {
     uvec2 counts = write_sequences();
     memoryBarrierBuffer();
     barrier();
+    uint first_bucket = 0;  // most invocations have only one entry
     for (uint number = thread; number < counts.x; number += THREADS) {
-        atomicAdd(buckets[bucket_of(find_entry(BLOCK_ENTRIES, number))], 1);
+        uint bucket = bucket_of(find_entry(BLOCK_ENTRIES, number));
+        if (number == thread) first_bucket = bucket;
+        atomicAdd(buckets[bucket], 1);
     }
     barrier();
     buckets[thread] = scan(uvec4(buckets[thread]), false).x;
     barrier();
-    for (uint number = thread; number < p.block_entries; number += THREADS) {
-        uvec2 entry = number < counts.x ? find_entry(BLOCK_ENTRIES, number) : uvec2(0);
-        store_entry(number < counts.x ? atomicAdd(buckets[bucket_of(entry)], 1) : number, entry);
+    for (uint number = thread; number < counts.x; number += THREADS) {
+        uvec2 entry = find_entry(BLOCK_ENTRIES, number);
+        store_entry(atomicAdd(buckets[number == thread ? first_bucket : bucket_of(entry)], 1), entry);
     }
+    for (uint number = counts.x + thread; number < p.block_entries; number += THREADS) store_entry(number, uvec2(0));
     for (uint number = thread; number < p.merge_entries; number += THREADS) {
         store_entry(p.block_entries + number, number < counts.y ? find_entry(MERGE_ENTRIES, number) : uvec2(0));
     }

@@ -19,7 +19,7 @@ def test_padding_on_either_side_and_in_the_middle(device, fused, dtype):
     assert not got[2].any()
 
 
-@pytest.mark.parametrize("keys", [77, once(2000)], ids=["whole", "split"])
+@pytest.mark.parametrize("keys", [77, once(5200)], ids=["whole", "split"])
 @pytest.mark.parametrize("lowest", [LOWEST, np.finfo(np.float64).min], ids=["float32", "float64"])
 def test_finite_masks_hide_nothing_by_themselves(device, fused, keys, lowest):
     q, k, v = qkv(batch=3, heads=1, queries=4, keys=keys)
@@ -29,7 +29,7 @@ def test_finite_masks_hide_nothing_by_themselves(device, fused, keys, lowest):
     mask[2, ..., keys // 3 :] = -np.inf
     with device.profile() as profile:
         got, _ = run(device, fused, q, k, v, mask=mask)
-    assert (profile.records[-1].kernel == "merge") == (keys == 2000)
+    assert (profile.records[-1].kernel == "merge") == (keys == 5200)
     assert_close(got[0], np.broadcast_to(v[0].astype(float).mean(1), got[0].shape))
     assert_close(got[1:2], reference.attention(q[1:2], k[1:2, :, :5], v[1:2, :, :5]))
     assert_close(got[2], np.broadcast_to(v[2, :, : keys // 3].astype(float).mean(1), got[2].shape))

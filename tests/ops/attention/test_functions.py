@@ -52,6 +52,17 @@ def test_scores(device, fused):
 
 
 @pytest.mark.once
+def test_quotients(device):
+    """A score is multiplied by a reciprocal, but a quotient of indices stays exact."""
+
+    def quotients(place):
+        temperature = place(np.float32([3, -7]))
+        return {"score_mod": lambda s, b, h, q, kv: 5 * np.tanh(s / 5) / temperature[h] + np.floor(kv / 41) + kv / -8}
+
+    check(device, "decode", quotients, *qkv(1, 2, 1, 3, 170))
+
+
+@pytest.mark.once
 def test_with_every_other_option(device, fused):
     q, k, v = qkv(2, 6, 2, 19, 80)
     *pools, table = paged(k, v, 16)

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.once
 
 
 @pytest.mark.parametrize(
-    ("workgroups", "keys", "splits"), [(8, 400, 1), (8, 4096, 16), (64, 4096, 4), (128, 4096, 1), (128, 8192, 2)]
+    ("workgroups", "keys", "splits"),
+    [(8, 400, 1), (8, 512, 8), (8, 4096, 33), (64, 4096, 4), (128, 4096, 1), (128, 8192, 2)],
 )
 def test_a_device_that_is_already_busy_splits_only_many_keys(workgroups, keys, splits):
     tiling = decode_tiling(Heads(128, 128, FLOAT16, FLOAT16, 4), 128, 4, 4, resident=2)

@@ -1,7 +1,9 @@
-"""Drops the steps of a program that change no bit. A driver would too, but only after inlining each for every score."""
+"""Simplifies a program. A driver would do most of this too, but only after inlining each step for every score."""
 
 import operator
 from collections.abc import Callable
+
+import numpy as np
 
 from vkattn.core.expressions.program import Input, Node, Op, Step, in_order
 
@@ -16,6 +18,7 @@ _ON_INTEGERS: dict[Op, Callable[[int, int], int]] = {
     Op.XOR: operator.xor,
 }
 _RIGHT_IDENTITIES = {Op.INT_ADD: 0, Op.INT_SUBTRACT: 0, Op.INT_MULTIPLY: 1, Op.INT_FLOOR_DIVIDE: 1, Op.OR: 0, Op.XOR: 0}
+_MANTISSA, _ONE = 0x7FFFFF, 0x3F800000  # in the bits of a float
 _COMMUTATIVE = (Op.INT_ADD, Op.INT_MULTIPLY, Op.INT_EQUAL, Op.AND, Op.OR, Op.XOR)
 _COMPARISONS = (Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.INT_LESS, Op.INT_EQUAL)
 
@@ -51,7 +54,35 @@ def _simplest(op: Op, operands: list[Node], bools: set[Node]) -> Node:
             return other.operands[0]
         if op == Op.INT_FLOOR_DIVIDE and _signed(literal) > 0 and literal.bit_count() == 1:
             return Step(Op.SHIFT_RIGHT, (other, literal.bit_length() - 1))
+        if op == Op.DIVIDE and literal & _MANTISSA == 0 and 0 < (exponent := literal >> 23 & 255) < 254:
+            return Step(Op.MULTIPLY, (other, literal + (254 - 2 * exponent << 23)))  # a power of two
     return Step(op, tuple(operands))
+
+
+def with_reciprocals(result: Node, varying: Node) -> Node:
+    """`result`, where a quotient whose dividend alone depends on `varying` is a product with a reciprocal.
+
+    That may change its last bit, but takes an exact division, which is slow, out of a loop over `varying`.
+    """
+    new: dict[Node, Node] = {}
+    varies = {varying}
+    for node in in_order(result):
+        new[node] = node
+        if isinstance(node, Step):
+            operands = tuple(new[operand] for operand in node.operands)
+            new[node] = Step(node.op, operands)
+            if not varies.isdisjoint(node.operands):
+                varies.add(node)
+                if node.op == Op.DIVIDE and node.operands[1] not in varies:
+                    new[node] = Step(Op.MULTIPLY, (operands[0], _reciprocal(operands[1])))
+    return new[result]
+
+
+def _reciprocal(divisor: Node) -> Node:
+    if not isinstance(divisor, int):
+        return Step(Op.DIVIDE, (_ONE, divisor))
+    with np.errstate(all="ignore"):
+        return int((np.float32(1) / np.uint32(divisor).view(np.float32)).view(np.uint32))
 
 
 def _signed(bits: int) -> int:

@@ -56,6 +56,8 @@ class Program(NamedTuple):
     @property
     def constants(self) -> dict[str, int]:
         constants = {"PROGRAM_STEPS": len(self.steps), "PROGRAM_RESULT": self.result}
+        operations = sum({1 << (step & 255) for step in self.steps})
+        constants |= {"PROGRAM_OPS_0": operations % 2**32, "PROGRAM_OPS_1": operations >> 32}
         constants |= {f"LITERAL_{index}": bits for index, bits in enumerate(self.literals)}
         return constants | {f"STEP_{index}": step for index, step in enumerate(self.steps)}
 

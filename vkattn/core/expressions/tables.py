@@ -14,7 +14,7 @@ import numpy as np
 from vkattn.core import prepared
 from vkattn.core.arrays import Array, ArrayLike, as_array, common_device, saturated, unexpanded, upload
 from vkattn.core.copy import copy
-from vkattn.core.expressions.folding import folded
+from vkattn.core.expressions.folding import folded, with_reciprocals
 from vkattn.core.expressions.lookups import load
 from vkattn.core.expressions.program import HeaderWord, Input, Node, Program, assemble, in_order
 from vkattn.core.expressions.values import Value, as_value, convert, is_number, number_word, word_dtype
@@ -41,7 +41,10 @@ def trace_with_tables(name: str, function: Callable[..., Any], dtypes: Sequence[
     value = _returned(name, function, [Value(node, dtype) for node, dtype in zip(inputs, dtypes, strict=True)])
     if result == BOOL and value.is_float:
         raise InvalidArgumentError(f"{name} returns {value.dtype}; return a bool, which is True for a visible key")
-    nodes = in_order(folded(convert(value, result).node, lambda node: node if node in inputs else _scalar(name, node)))
+    node = folded(convert(value, result).node, lambda node: node if node in inputs else _scalar(name, node))
+    if dtypes[0] == FLOAT32:  # a score, whose last bit is noise already
+        node = with_reciprocals(node, inputs[0])
+    nodes = in_order(node)
 
     words = [node for node in nodes if isinstance(node, HeaderWord)]
     places = list(dict.fromkeys((id(word.table), word.axis) for word in words))

@@ -12,7 +12,7 @@ from vkattn.runtime.device import Device
 class Packing(NamedTuple):
     """Sequences that lie end to end in the call's one item. Its tables have an entry for each sequence."""
 
-    q_starts: Tensor | None  # int32 [sequences + 1]
+    q_starts: Tensor | None  # int32 [sequences + 1]; None where the sequences are the call's items after all
     key_starts: Tensor | None  # likewise; None with pages
     sequences: int
     queries: int  # before the call was cut
@@ -72,4 +72,4 @@ class KeyPiece(NamedTuple):
 class WorkList(NamedTuple):
     words: Tensor
     shape: ListShape
-    has_single_tokens: bool  # and no longer sequences
+    one_block_each: bool  # no sequence has more rows

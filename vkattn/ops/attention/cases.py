@@ -35,6 +35,7 @@ def cases(device: Device) -> Iterator[Case]:
         yield Case(kernel, f"{dtype.name}, options", limit, partial(_options, route, dtype))
         if route in FUSED_ROUTES:
             yield Case(kernel, f"{dtype.name}, pages", limit, partial(_pages, route, dtype))
+            yield Case(kernel, f"{dtype.name}, documents", limit, partial(_documents, route, dtype))
             for each in dtypes if route == "decode" else dtypes[:1]:
                 yield Case(kernel, f"{each.name}, packed, functions", TOLERANCES[each], partial(_packed, route, each))
             if route == "decode" and has_matrices_for(capabilities, FLOAT16, FLOAT16):  # its other form
@@ -86,6 +87,12 @@ def _wide_heads(dtype: DType, device: Device) -> Pairs:
     q, k, own = normal(dtype, (_BATCH, 20, 1, 576), (_BATCH, 1, 530, 576), (_BATCH, 1, 530, 512))
     values = (k[..., :512], own)
     return [(attention(q, k, v, kernel="decode", device=device), reference.attention(q, k, v)) for v in values]
+
+
+def _documents(route: str, dtype: DType, device: Device) -> Pairs:
+    qkv = _qkv(dtype, 70, 1100, 16)
+    mask = np.where(np.arange(70)[:, None] // 32 == np.arange(1100) // 400, 0, np.finfo(FLOAT32).min).astype(FLOAT32)
+    return [(attention(*qkv, mask=mask, kernel=route, device=device), reference.attention(*qkv, mask=mask))]
 
 
 def _packed(route: str, dtype: DType, device: Device) -> Pairs:

@@ -16,7 +16,7 @@ _LOOPS_TO_SKIP_TILES = 4
 
 
 def with_options(tiling: AttentionTiling, call: AttentionCall) -> AttentionTiling:
-    if call.mask_mod is None:
+    if call.mask is None and call.mask_mod is None:
         return tiling
     return dataclasses.replace(tiling, loops_per_tile=tiling.loops_per_tile + _LOOPS_TO_SKIP_TILES)
 

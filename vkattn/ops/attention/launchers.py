@@ -48,15 +48,24 @@ def window_bounds(call: AttentionCall) -> dict[str, int]:
     return {name: UNBOUNDED if side is None else min(side, UNBOUNDED) for name, side in sides}
 
 
-def _section_heads(call: AttentionCall, tiling: AttentionTiling, keys: int, work_list: WorkList | None) -> int:
+def _mask_kind(call: AttentionCall, tiles: Tensor | None) -> int:
+    """As problem.glsl numbers them."""
+    if call.mask is not None and call.mask.strides[1:3] == (0, 0):
+        return 1
+    return 2 if tiles is not None and call.mask_mod is None else 0
+
+
+def _section_heads(
+    call: AttentionCall, tiling: AttentionTiling, keys: int, work_list: WorkList | None, skips_tiles: bool
+) -> int:
     """How many heads take their longest blocks first together: as many as have their K and V in L2 at once."""
     items, heads, queries, head_dim = call.q.shape
     kv_heads, right = call.k.shape[1], call.bounds[1]
     if work_list is None:
-        blocks_differ = call.mask_mod is not None or (right is not None and right < keys)
+        blocks_differ = skips_tiles or (right is not None and right < keys)
         if queries * heads // kv_heads <= tiling.rows or not blocks_differ:
             return 1
-    elif work_list.has_single_tokens:  # no two workgroups read the same keys
+    elif work_list.one_block_each:  # no two workgroups read the same keys
         return kv_heads
     return min(max(_L2_ELEMENTS // (head_dim + call.out.shape[3]) // max(keys, 1), 1), items * kv_heads)
 
@@ -87,7 +96,8 @@ def launch_fused(
     positions = 0
     if work_list is None:
         positions = 2 if isinstance(call.q_offset, Tensor) else int(call.q_offset is None and call.kv_lens is not None)
-    side = side_inputs(call, piece, lse, sinks, work_list, *mask_tiles(call, tiling, piece, work_list))
+    tiles, tile_layout = mask_tiles(call, tiling, piece, work_list)
+    side = side_inputs(call, piece, lse, sinks, work_list, tiles, tile_layout)
 
     constants = _result_constants(result, value_dim, partials is not None, lse, sinks)
     constants |= tiling.constants
@@ -101,9 +111,9 @@ def launch_fused(
         "KV_IN_CHUNKS": k.dtype in QUANTIZED or _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
         "POSITIONS": positions,
         "HAS_LEFT_BOUND": call.window[0] is not None,
-        "HAS_SOFTCAP": call.softcap is not None,
+        "SOFTCAP": 0 if call.softcap is None else 2 if tiling.uses_matrix_units and 1 <= call.softcap <= 64 else 1,
         "MASK_FORMAT": NO_FORMAT if mask is None else FORMATS[mask.dtype],
-        "MASK_IS_PER_KEY": mask is not None and mask.strides[1] == 0 and mask.strides[2] == 0,
+        "MASK_KIND": _mask_kind(call, tiles),
         "BIAS_FORMAT": NO_FORMAT if bias is None else FORMATS[bias.dtype],
         "PAGE_SIZE": 0 if call.block_table is None else k.shape[2],
         "PART_OF_POOL": call.block_table is not None and piece.pages < call.k.shape[0],
@@ -115,7 +125,7 @@ def launch_fused(
     push = row_strides("result", result) | row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
     push |= {
         "rows": queries * group,
-        "section_heads": _section_heads(call, tiling, piece.keys, work_list),
+        "section_heads": _section_heads(call, tiling, piece.keys, work_list, tiles is not None),
         "first_key": piece.first_key,
         "keys": piece.keys,
         "all_keys": call.keys,

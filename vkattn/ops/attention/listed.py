@@ -6,7 +6,7 @@ from vkattn.dtypes import FLOAT32, INT32
 from vkattn.integers import ceil_div
 from vkattn.ops.attention import costs, launchers
 from vkattn.ops.attention.call import AttentionCall, KeyPiece, WorkList
-from vkattn.ops.attention.cutting import HEADS, QUERIES, cut
+from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, cut
 from vkattn.ops.attention.plan.splits import FEWEST_SPLIT_KEYS, MergeShape, loops_of, merge_shape
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.ops.attention.plan.work_list import Batch, ListShape, list_shape
@@ -30,7 +30,8 @@ class _Part:
     def __init__(self, call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece], lengths: range) -> None:
         assert call.packing is not None
         self.call, self.packing, self.tiling, self.pieces, self.lengths = call, call.packing, tiling, pieces, lengths
-        _, self.heads, self.queries, self.value_dim = call.out.shape
+        self.items, self.heads, self.queries, self.value_dim = call.out.shape
+        self.sequences = self.items if self.packing.q_starts is None else self.packing.sequences
         self.kv_heads = call.k.shape[1]
         self.slices = ceil_div(self.value_dim, tiling.columns)
         self.reach = costs.keys_in_reach(call, tiling, pieces[0].keys)
@@ -38,7 +39,7 @@ class _Part:
         group = self.heads // self.kv_heads
         sizes = (group, self.kv_heads * self.slices, self.reach, likely_keys, call.keys)
         self.shape = list_shape(
-            call.device.capabilities, tiling, Batch(self.packing.sequences, self.queries, lengths, *sizes)
+            call.device.capabilities, tiling, Batch(self.sequences, self.items * self.queries, lengths, *sizes)
         )
         self.merges = self.shape.most_splits * len(pieces) > 1
         scores = self.kv_heads * self.shape.blocks * tiling.rows * min(self.reach, likely_keys)
@@ -62,17 +63,20 @@ class _Part:
         scratch_bytes = self.merges * self.heads * shape.records * self.partial_floats * 4
         if (self.heads if self.merges else self.kv_heads) > limits.workgroup_count[1]:
             return HEADS
+        rows = ITEMS if self.items > 1 else QUERIES
         if across > limits.workgroup_count[0]:
-            return QUERIES if self.queries > 1 else HEADS
+            return rows if self.items * self.queries > 1 else HEADS
         if scratch_bytes > costs.most_scratch_bytes(call):
-            return HEADS if self.heads > 1 else QUERIES
-        if self.work > limits.submission_work and (self.kv_heads > 1 or self.queries > 1):
-            return HEADS if self.kv_heads > 1 else QUERIES
+            return HEADS if self.heads > 1 else rows
+        if self.work > limits.submission_work and self.kv_heads * self.items * self.queries > 1:
+            return HEADS if self.kv_heads > 1 else rows
         return costs.axis_over_mask_limit(call, self.tiling, self.pieces[0].keys, shape.blocks)
 
     def run(self) -> None:
         call, shape = self.call, self.shape
-        work_list = WorkList(self._write_list(), shape, self.lengths[-1] == 1)
+        work_list = WorkList(
+            self._write_list(), shape, self.lengths[-1] * self.heads // self.kv_heads <= self.tiling.rows
+        )
         record = launchers.record_floats(self.value_dim)
         partials = None
         if self.merges:
@@ -99,7 +103,7 @@ class _Part:
         }
         push = launchers.window_bounds(call) | {
             "given": sum((given is not None) << bit for bit, given in enumerate((*tables.values(), position))),
-            "items": packing.sequences,
+            "items": self.sequences,
             "all_queries": packing.queries,
             "all_keys": call.keys,
             "first_query": call.origin[QUERIES],
@@ -122,7 +126,7 @@ class _Part:
             (1, 1, 1),
             {"list": words, **tables},
             push,
-            loops=_list_loops(shape, packing.sequences + 2, merge_entries),
+            loops=_list_loops(shape, self.sequences + 2, merge_entries),
             work=64 * words.size,
         )
         return words

@@ -14,13 +14,21 @@ _FUSED = (
     Variant("decode.bf16", "ops/attention/decode_matrices.comp", {"BF16": 1}, target="vulkan1.3"),
 )
 
+
+def _with_score_mod(variant: Variant) -> Variant:
+    """Inlined by spirv-opt, the program keeps NVIDIA's driver from unrolling the softmax, which is 10 times slower."""
+    defines = {**variant.defines, "SCORE_MOD": 1}
+    return replace(variant, name=f"{variant.name}.score_mod", defines=defines, outlined=("run_program",))
+
+
 VARIANTS: tuple[Variant, ...] = (
     *_FUSED,
-    *(replace(each, name=f"{each.name}.score_mod", defines={**each.defines, "SCORE_MOD": 1}) for each in _FUSED),
+    *map(_with_score_mod, _FUSED),
     Variant("decode.wide.fp16", "ops/attention/decode_wide.comp", target="vulkan1.3"),
     Variant("decode.wide.bf16", "ops/attention/decode_wide.comp", {"BF16": 1}, target="vulkan1.3"),
     Variant("work_list", "ops/attention/work_list.comp"),
     Variant("mask_tiles", "ops/attention/mask_tiles.comp"),
+    Variant("classify_mask", "ops/attention/classify_mask.comp"),
     Variant("merge", "ops/attention/merge.comp"),
     Variant("pack_tables", "ops/attention/pack_tables.comp"),
     Variant("score_offsets", "ops/attention/score_offsets.comp"),

@@ -9,6 +9,8 @@ from vkattn.runtime.capabilities import Capabilities, Limits
 _FIXED_LOOPS = 2048  # set aside for loading Q and storing results
 FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
 _FEWEST_BUSY_SPLIT_KEYS = 2560  # the same, where nearly all matrix units have a workgroup without splitting
+_FEWEST_DECODE_SPLIT_KEYS = 64  # a few rows have small partial results, so once there is a merge, more splits are cheap
+_MOST_DECODE_ROWS = 16
 _FEWEST_PIECE_KEYS = 1024
 
 
@@ -24,6 +26,8 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
     """
     is_busy = tiling.uses_matrix_units and 8 * workgroups >= 7 * capabilities.compute_units
     fewest_keys = _FEWEST_BUSY_SPLIT_KEYS if is_busy else FEWEST_SPLIT_KEYS
+    if tiling.uses_matrix_units and tiling.rows <= _MOST_DECODE_ROWS and keys >= 2 * fewest_keys and not is_busy:
+        fewest_keys = max(_FEWEST_DECODE_SPLIT_KEYS, tiling.keys)
     to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // fewest_keys)
     limits = capabilities.limits
     return max(min(to_fill, most_splits(limits)), fewest_splits(limits, tiling, keys))
