@@ -98,17 +98,34 @@ void multiply(uint staged_octet) {
     }
 }
 
+// A load that followed each store would be waited for alone, so those of several tiles are issued first.
+const uint RESIDUAL_TILES = TOKEN_TILES % 4 == 0 ? 4 : 2 - TOKEN_TILES % 2;
+const uint TILE_QUADS = LANE_TOKENS * LANE_QUADS;
+vec4 residuals[RESIDUAL_TILES * TILE_QUADS];
+
+void load_residuals(uint first_tile) {
+    REPEAT(t, RESIDUAL_TILES) REPEAT(i, LANE_TOKENS) REPEAT(q, LANE_QUADS) {
+        uint token = gl_WorkGroupID.y * TOKENS + (first_tile + t) * N + lane_group() * LANE_TOKENS + i;
+        residuals[t * TILE_QUADS + i * LANE_QUADS + q] = load_residual(token, first_quad + q);
+    }
+}
+
 void store_results() {
     vec4 biases[LANE_QUADS];
     REPEAT(q, LANE_QUADS) biases[q] = load_bias(first_quad + q);
-    REPEAT(t, TOKEN_TILES) {
-        REPEAT(r, ROW_TILES) read_acc(r, acc[t * ROW_TILES + r]);
-        REPEAT(i, LANE_TOKENS) {
-            uint token = t * N + lane_group() * LANE_TOKENS + i;
-            vec4 scale = vec4(token_unscales[token]);
-            REPEAT(q, LANE_QUADS) {
-                precise vec4 quad = lane_acc[i * LANE_QUADS + q] * p.weight_unscale;
-                store_quad(gl_WorkGroupID.y * TOKENS + token, first_quad + q, fma(quad, scale, biases[q]));
+    REPEAT(batch, TOKEN_TILES / RESIDUAL_TILES) {
+        load_residuals(batch * RESIDUAL_TILES);
+        REPEAT(tile, RESIDUAL_TILES) {
+            uint t = batch * RESIDUAL_TILES + tile;
+            REPEAT(r, ROW_TILES) read_acc(r, acc[t * ROW_TILES + r]);
+            REPEAT(i, LANE_TOKENS) {
+                uint token = t * N + lane_group() * LANE_TOKENS + i;
+                vec4 scale = vec4(token_unscales[token]);
+                REPEAT(q, LANE_QUADS) {
+                    precise vec4 quad = lane_acc[i * LANE_QUADS + q] * p.weight_unscale;
+                    vec4 sum = fma(quad, scale, biases[q]), added = residuals[tile * TILE_QUADS + i * LANE_QUADS + q];
+                    store_finished(gl_WorkGroupID.y * TOKENS + token, first_quad + q, finished(sum, added));
+                }
             }
         }
     }

@@ -40,18 +40,29 @@ vec4 activated_result(vec4 x) {
     return x * mix(1 - tail, tail, lessThan(x, vec4(0)));
 }
 
-void store_quad(uint token, uint quad, vec4 values) {
+// Past the last token or quad, it reads that one.
+vec4 load_residual(uint token, uint quad) {
+    uint row = min(quad, (p.rows - 1) / 4) * 4;
+    uint at = p.residual_offset + min(token, p.tokens - 1) * p.residual_stride + row;
+    vec4 values = vec4(0);
+    if (RESIDUAL_FORMAT == FORMAT_FP32 && WHOLE_QUADS) {
+        values = residual_vectors[at / 4];
+    } else if (RESIDUAL_FORMAT != FORMAT_NONE && WHOLE_QUADS) {
+        values = unpack_quad(RESIDUAL_FORMAT, residual_pairs[at / 4]);
+    } else if (RESIDUAL_FORMAT != FORMAT_NONE) {
+        REPEAT(r, 4) values[r] = LOAD_ELEMENT(residual, RESIDUAL_FORMAT, at + min(r, p.rows - 1 - row));
+    }
+    return values;
+}
+
+vec4 finished(vec4 values, vec4 residuals) {
+    if (RESULT_ACTIVATION != RESULT_PLAIN) values = activated_result(values);
+    return RESIDUAL_FORMAT == FORMAT_NONE ? values : values + residuals;
+}
+
+void store_finished(uint token, uint quad, vec4 values) {
     if (token >= p.tokens || quad * 4 >= p.rows) return;
     uint at = p.result_offset + (gl_WorkGroupID.z * p.tokens + token) * p.result_stride + quad * 4;
-    uint residual_at = p.residual_offset + token * p.residual_stride + quad * 4;
-    if (RESULT_ACTIVATION != RESULT_PLAIN) values = activated_result(values);
-    if (RESIDUAL_FORMAT == FORMAT_FP32 && WHOLE_QUADS) {
-        values += residual_vectors[residual_at / 4];
-    } else if (RESIDUAL_FORMAT != FORMAT_NONE && WHOLE_QUADS) {
-        values += unpack_quad(RESIDUAL_FORMAT, residual_pairs[residual_at / 4]);
-    } else if (RESIDUAL_FORMAT != FORMAT_NONE) {
-        REPEAT(r, 4) values[r] += LOAD_ELEMENT(residual, RESIDUAL_FORMAT, residual_at + min(r, p.rows - 1 - quad * 4));
-    }
     if (!WHOLE_QUADS) {
         [[dont_unroll]] for (uint r = 0; r < min(4, p.rows - quad * 4); r++) {
             STORE_ELEMENT(result, RESULT_FORMAT, at + r, values[r])
@@ -61,6 +72,10 @@ void store_quad(uint token, uint quad, vec4 values) {
     } else {
         result_pairs[at / 4] = uvec2(pack_nearest(RESULT_FORMAT, values.xy), pack_nearest(RESULT_FORMAT, values.zw));
     }
+}
+
+void store_quad(uint token, uint quad, vec4 values) {
+    store_finished(token, quad, finished(values, load_residual(token, quad)));
 }
 
 #endif

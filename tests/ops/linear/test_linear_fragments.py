@@ -17,10 +17,12 @@ def plan_error(plan, x, weight, values):
     x, bias, clean = x.copy(), normal(weight.shape[0]) / 8, np.arange(len(x)) != 1
     x[~clean, 5] = np.nan
     out = vkattn.to_device(np.full((len(x), weight.shape[0]), 1e4, x.dtype), weight.device)
-    run_plan(plan, vkattn.to_device(x, weight.device), weight.pieces, vkattn.to_device(bias, weight.device), out)
+    added = (normal(*out.shape) * np.abs(x[0]).mean() / 8).astype(x.dtype)
+    tokens, vector, residual = (vkattn.to_device(array, weight.device) for array in (x, bias, added))
+    run_plan(plan, tokens, weight.pieces, vector, out, residual=residual)
     got = out.numpy()
     assert np.isnan(got[~clean]).all()
-    return error(got[clean], x[clean] @ values.T + bias)
+    return error(got[clean], x[clean] @ values.T + bias + added[clean])
 
 
 @pytest.mark.once
