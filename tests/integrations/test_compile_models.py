@@ -13,7 +13,7 @@ pytestmark = pytest.mark.once
 
 SMALL = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
 TEXTS = ["The capital of France is a city that is called", "One, two,"]
-MASK_WORK = {"aten.arange", "aten.add", "aten._to_copy", "aten.index", "row_numbers"}
+MASK_WORK = {"aten._to_copy", "row_numbers"}
 
 
 def pretrained(kind, name):

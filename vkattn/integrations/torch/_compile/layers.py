@@ -12,15 +12,16 @@ from vkattn.integrations.torch._compile import operators
 from vkattn.integrations.torch._compile.attention import find_fused_attention, find_written_attention
 from vkattn.integrations.torch._compile.nodes import (
     CASTS,
-    VIEWS,
     Spec,
     arguments,
     aten,
     erase,
+    fits_device,
     insert,
     is_call,
     is_constant,
     is_float,
+    reads_storage,
     replace,
     reshaped,
     size_node,
@@ -138,7 +139,8 @@ def row_numbers(indices: Sequence[Any], sizes: Sequence[int], wraps: bool) -> An
     """The rows that `indices` pick from axes of these sizes, as int32. The device would clamp one that is outside."""
     rows = None
     for index, size in zip(indices, sizes, strict=True):
-        lowest, highest = map(int, torch.aminmax(index))
+        values = index.numpy()  # whose reductions start sooner than PyTorch's
+        lowest, highest = values.min(), values.max()
         if highest >= size or lowest < (-size if wraps else 0):
             raise IndexError(f"index {highest if highest >= size else lowest} is out of range for a size of {size}")
         index = (index % size if lowest < 0 else index).int()
@@ -149,9 +151,11 @@ def row_numbers(indices: Sequence[Any], sizes: Sequence[int], wraps: bool) -> An
 def _look_up(node: Node) -> None:
     """embedding, index_select, and index on adjacent axes. The integers stay on the host, which checks them."""
     x = node.args[0]
-    if not is_float(node, x) or not spec(x).shape or (source(x, VIEWS).op == "placeholder" and not is_constant(x)):
+    if not (fits_device(node) and fits_device(x) and spec(x).shape):
         return
     if node.target is aten.index.Tensor:
+        if reads_storage(node.graph):
+            return
         first = next(axis for axis, index in enumerate(node.args[1]) if index is not None)
         indices = list(node.args[1][first:])
     elif node.target is aten.embedding.default:
@@ -169,7 +173,7 @@ def _look_up(node: Node) -> None:
     if node.target is aten.embedding.default and _is_weight(x, spec(x).shape[1]):
         replace(node, operators.look_up, ids, weights=[x])
     else:
-        replace(node, operators.gather, x, ids, first, count)
+        replace(node, operators.take, x, ids, first, count)
 
 
 def _concatenation(node: Node) -> None:

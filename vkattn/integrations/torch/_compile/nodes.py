@@ -114,6 +114,19 @@ def is_pure(node: Node) -> bool:
     return is_pytorchs and torch.Tag.nondeterministic_seeded not in node.target.tags and not node.is_impure()
 
 
+def has_effects(node: Node) -> bool:
+    """Whether it may do more than give its result, such as drawing random numbers."""
+    return isinstance(node.target, torch._ops.OperatorBase) and not is_pure(node)
+
+
+def reads_storage(graph: Graph) -> bool:
+    """Whether it has an operator that goes by strides, so that each of the host's tensors needs the traced ones."""
+    return any(
+        is_call(node, aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
+        for node in graph.nodes
+    )
+
+
 def spec(node: Any) -> Any:
     """Its `Spec`, or None."""
     return node.meta.get("spec") if isinstance(node, Node) else None

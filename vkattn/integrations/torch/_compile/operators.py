@@ -167,8 +167,15 @@ def look_up(result: Result, ids: Tensor, *, weights: Sequence[Node]) -> Any:
     return rows if result.dtype == "float32" else Chain(lambda x: x, [rows], result.shape, result.dtype)
 
 
-def gather(result: Result, x: Tensor, ids: Tensor, first: int, count: int) -> Tensor:
-    """`ids` number the elements of `count` axes from `first`, and their axes take the place of those."""
+def take(x: Any, ids: Any, first: int, count: int) -> Any:
+    """In PyTorch. `ids` number the elements of `count` axes from `first`, and their axes take the place of those."""
+    rows = x.flatten(first, first + count - 1).index_select(first, ids.flatten())
+    return rows.reshape((*x.shape[:first], *ids.shape, *x.shape[first + count :]))
+
+
+def _take(result: Result, x: Tensor, ids: Tensor, first: int, count: int) -> Tensor:
+    if x.dtype == bool:
+        return _take(result, x.astype("float32"), ids, first, count).astype("bool")
     others = (*range(first), *range(first + count, x.ndim))
     table = x.transpose(*range(first, first + count), *others).reshape(math.prod(x.shape[first : first + count]), -1)
     rows: Tensor = embedding(ids, table).reshape(*ids.shape, *(x.shape[axis] for axis in others))
@@ -247,12 +254,12 @@ LAYERS: set[Callable[..., Any]] = {
     normalize_groups,
     normalize_rms,
     look_up,
-    gather,
 }
 OPERATORS: dict[Any, Callable[..., Any]] = {
     **{layer: layer for layer in LAYERS},
     **REDUCTIONS,
     **dict.fromkeys(COPIES | RESHAPES, lambda result, x, *_, **__: x.reshape(result.shape)),
+    take: _take,
     aten.permute.default: lambda result, x, dims: x.transpose(dims),
     aten.expand.default: lambda result, x, *_, **__: broadcast(x, result.shape),
     aten.slice.Tensor: _slice,

@@ -14,12 +14,13 @@ from vkattn.integrations.torch._compile.nodes import (
     VIEWS,
     aten,
     fits_device,
+    has_effects,
     is_constant,
-    is_pure,
+    reads_storage,
     source,
     spec,
 )
-from vkattn.integrations.torch._compile.operators import LAYERS, OPERATORS, REDUCTIONS
+from vkattn.integrations.torch._compile.operators import LAYERS, OPERATORS, REDUCTIONS, take
 
 UNUSED_BY_HOST = -1  # the stage of the constants that only the device needs. The host's are even, from 0
 _BESIDE_HOST_WORK = "the host has its inputs, and needs its result"
@@ -42,6 +43,8 @@ def place(graph: Graph, device: Device) -> None:
 def _why_on_host(node: Node, device: Device) -> str | None:
     if node.target in LAYERS:
         return None
+    if node.target is take:  # a few rows of the host's are less to upload than all
+        return None if on_device(node.args[0]) or any(map(is_constant, node.args[:2])) else _BESIDE_HOST_WORK
     if node.target is row_numbers:
         return "it checks the indices of a look-up"
     tensors = [each for each in (node, *node.all_input_nodes) if spec(each) or not is_constant(each)]
@@ -91,11 +94,11 @@ def _keep_aliases(graph: Graph) -> None:
 
     paths = [path(node) for node in graph.nodes if on_device(node) and not all(map(on_device, node.users))]
     exits = Counter(links[0] for links in paths)
-    reads_storage = any("as_strided" in str(node.target) for node in graph.nodes)
+    needs_strides = reads_storage(graph)
     copies: dict[Node, Node] = {}
     for base, *links in paths:
         expands = any(link.target is aten.expand.default for link in links)
-        if not links or (on_device(base) and exits[base] == 1 and not expands and not reads_storage):
+        if not links or (on_device(base) and exits[base] == 1 and not expands and not needs_strides):
             continue
         for link in links:
             if link not in copies:
@@ -113,7 +116,7 @@ def number_stages(graph: Graph) -> dict[Node, int]:
         inputs = [each for each in node.all_input_nodes if not (on_device(node) and is_constant(each))]
         stage = max(map(stages.__getitem__, inputs), default=0)
         stage += stage % 2 != on_device(node)
-        if not on_device(node) and hasattr(node.target, "tags") and not is_pure(node):
+        if not on_device(node) and has_effects(node):
             stage = last_impure = max(stage, last_impure)
         stages[node] = stage
     for node in reversed(graph.nodes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 import warnings
@@ -20,7 +21,7 @@ from vkattn.integrations.torch._compile import explanation
 from vkattn.integrations.torch._compile.constants import Constants, Uploads, Watch
 from vkattn.integrations.torch._compile.fusion import fuse
 from vkattn.integrations.torch._compile.layers import find_layers
-from vkattn.integrations.torch._compile.nodes import Sizes, annotate, is_constant, symbols_in
+from vkattn.integrations.torch._compile.nodes import Sizes, annotate, has_effects, is_constant, symbols_in
 from vkattn.integrations.torch._compile.placement import UNUSED_BY_HOST, number_stages, on_device, place
 from vkattn.integrations.torch._compile.stage import CapturedStage, Setting, Stage
 
@@ -29,6 +30,10 @@ MOST_SHAPES = 16  # that stay captured, for each graph and set of weights
 
 class _RefusedError(Exception):
     """A stage cannot be captured."""
+
+
+class _StaleError(Exception):
+    """The weights are not those that were captured."""
 
 
 class Captures:
@@ -73,32 +78,48 @@ class Program:
         with self._lock, explanation.inside_graph():
             if self._split is None:
                 self._split = self._prepare(args, device)
-            binding = self._binding([args[index] for index in self._weights])
+            weights = [args[index] for index in self._weights]
+            binding = self._binding(weights)
             captures = self._captures(binding, args, device)
-            if captures.refusal is None:
-                try:
-                    return self._run_stages(self._split, binding, captures, args)
-                except _RefusedError as error:
-                    captures.refusal = f"the device refuses this graph at these shapes: {error}"
-                    warnings.warn(f"PyTorch runs it, as {captures.refusal}", RuntimeWarning, stacklevel=1)
-            explanation.note_graph(self._unchanged.graph, captures.refusal)
-            return self._unchanged(*args)
+            # Reading the weights' state takes a while, so a call that can be repeated does it as the device works.
+            is_hopeful = self._is_repeatable and 0 in captures.stages
+            if is_hopeful or binding.watch.is_current(weights):
+                with contextlib.suppress(_StaleError):
+                    return self._run(self._split, binding, captures, args, weights if is_hopeful else None)
+            binding.watch = Watch(weights)
+            binding.drop_captures()
+            return self._run(self._split, binding, self._captures(binding, args, device), args, None)
 
-    def _run_stages(self, split: Callable[..., Any], binding: Binding, captures: Captures, args: Sequence[Any]) -> Any:
+    def _run(
+        self, split: Callable[..., Any], binding: Binding, captures: Captures, args: Sequence[Any], unchecked: Any
+    ) -> Any:
+        """`unchecked` are the weights, if they may have changed."""
         constants: list[Constants] = []
 
         def run_stage(number: int, *inputs: Any) -> Any:
             if number not in captures.stages:
                 constants[:] = constants or [self._constants(binding, captures, args)]
                 captures.stages[number] = self._capture(number, inputs, binding, captures, constants[0])
-            results = captures.stages[number].run(inputs)
-            explanation.note_stage(self._stages[number], captures.stages[number], results)
+            stage = captures.stages[number]
+            stage.start(inputs)
+            if number == 0 and unchecked is not None and not binding.watch.is_current(unchecked):
+                raise _StaleError
+            results = stage.finish()
+            explanation.note_stage(self._stages[number], stage, results)
             return results[0] if len(results) == 1 else results
 
-        results = split(run_stage, captures.setting.sizes, *args)
-        binding.spared = {}
-        explanation.note_graph(self._module.graph)
-        return results
+        if captures.refusal is None:
+            try:
+                results = split(run_stage, captures.setting.sizes, *args)
+            except _RefusedError as error:
+                captures.refusal = f"the device refuses this graph at these shapes: {error}"
+                warnings.warn(f"PyTorch runs it, as {captures.refusal}", RuntimeWarning, stacklevel=1)
+            else:
+                binding.spared = {}
+                explanation.note_graph(self._module.graph)
+                return results
+        explanation.note_graph(self._unchanged.graph, captures.refusal)
+        return self._unchanged(*args)
 
     def _prepare(self, args: Sequence[Any], device: Device) -> Callable[..., Any]:
         """At the first call, where an error reaches the caller as it is, and not wrapped by Dynamo."""
@@ -112,7 +133,9 @@ class Program:
         find_layers(graph)
         place(graph, device)
         fuse(graph)
-        return self._partitioned(number_stages(graph))
+        numbers = number_stages(graph)
+        self._is_repeatable = not any(numbers[node] == 0 and has_effects(node) for node in graph.nodes)
+        return self._partitioned(numbers)
 
     def _partitioned(self, numbers: dict[Node, int]) -> Callable[..., Any]:
         """The graph with one call for each stage. Those of the device go to a function, its new first argument."""
@@ -153,13 +176,9 @@ class Program:
 
     def _binding(self, weights: Sequence[Any]) -> Binding:
         key, bindings = tuple(map(id, weights)), self._bindings
-        binding = bindings.get(key)
-        if binding is None:
-            binding = bindings[key] = Binding(weights, lambda _: bindings.pop(key, None))
-        elif not binding.watch.is_current(weights):
-            binding.watch = Watch(weights)
-            binding.drop_captures()
-        return binding
+        if key not in bindings:
+            bindings[key] = Binding(weights, lambda _: bindings.pop(key, None))
+        return bindings[key]
 
     def _captures(self, binding: Binding, args: Sequence[Any], device: Device) -> Captures:
         full_precision = _wants_full_precision()

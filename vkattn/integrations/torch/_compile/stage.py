@@ -47,11 +47,13 @@ class CapturedStage:
                     kept[node] = values[node]
             values.clear()  # what dies inside the capture shares its memory
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The stage's outputs, with None for those that stay on the device."""
+    def start(self, inputs: Sequence[Any]) -> None:
         for upload, values in zip(self.uploads, inputs, strict=True):
             upload.write(values)
         self._graph.replay()
+
+    def finish(self) -> list[Any]:
+        """The stage's outputs, with None for those that stay on the device."""
         results = dict(zip(self._stage.downloads, self._download.read(), strict=True))
         return [results.get(node) for node in self._stage.outputs]
 

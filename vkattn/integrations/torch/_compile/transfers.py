@@ -5,10 +5,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from vkattn import Device, Tensor, empty, to_device
-from vkattn.core.host_arrays import host_array, to_torch
-from vkattn.dtypes import HostArray
+from vkattn.core.host_arrays import to_torch
+from vkattn.dtypes import BFLOAT16, HostArray
 
 _MOST_PACKED_BYTES = 1 << 24  # a larger result is downloaded alone
 _ALIGNMENT = 64  # elements between the starts of packed results
@@ -28,11 +29,18 @@ def broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return expanded  # type: ignore[no-any-return]
 
 
+def _array(values: Any) -> HostArray:
+    """AOTAutograd hands over plain tensors only."""
+    is_bfloat16 = values.dtype == torch.bfloat16
+    array: HostArray = (values.resolve_neg().view(torch.int16) if is_bfloat16 else values).numpy(force=True)
+    return array.view(BFLOAT16) if is_bfloat16 else array
+
+
 class Upload:
     """The device's copy of a tensor like `example`. Broadcast axes are not expanded."""
 
     def __init__(self, example: Any, device: Device) -> None:
-        array = host_array(example.resolve_neg(), "an input")
+        array = _array(example)
         self._stored = (*(slice(None if stride else 1) for stride in array.strides), ...)
         self._order = memory_order(array.strides)
         stored = self._as_stored(array)
@@ -44,7 +52,7 @@ class Upload:
         return array[self._stored].transpose(self._order)
 
     def write(self, values: Any) -> None:
-        to_device(self._as_stored(host_array(values.resolve_neg(), "an input")), out=self._memory)
+        to_device(self._as_stored(_array(values)), out=self._memory)
 
 
 class Download:
