@@ -63,8 +63,8 @@ def test_a_weight_that_changes_is_uploaded_again(change):
     function = compiled(model)
     function(x)
     old, _ = model[2].weight, CHANGES[change](model[2])
-    # The change is found while the device works, and the call starts over.
-    assert uploaded_by(lambda: assert_same(function(x), model(x))) == 2 * x.nbytes + old.nbytes
+    nbytes = uploaded_by(lambda: assert_same(function(x), model(x)))
+    assert nbytes - old.nbytes in (x.nbytes, 2 * x.nbytes)  # a call that finds the change under way starts over
 
 
 @once

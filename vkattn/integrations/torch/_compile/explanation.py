@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from vkattn.integrations.torch._compile.nodes import VIEWS, is_constant, spec
 from vkattn.integrations.torch._compile.placement import UNUSED_BY_HOST, on_device
-from vkattn.integrations.torch._compile.stage import CapturedStage, Stage
+from vkattn.integrations.torch._compile.turn import CapturedTurn, Turn
 
 _OUTSIDE = "it is outside the graphs, as at a graph break"
 
@@ -113,20 +113,20 @@ def note_graph(graph: Graph, refusal: str | None = None) -> None:
             found.cpu_operators.append(CpuOperator(_name(node.target), 1, reason))
 
 
-def note_stage(stage: Stage, captured: CapturedStage, results: Sequence[Any]) -> None:
+def note_turn(turn: Turn, captured: CapturedTurn, results: Sequence[Any]) -> None:
     if (observer := _observer.get()) is not None:
         found = observer.found
         found.uploads += [Transfer(each.tensor.shape, each.tensor.dtype.name, each.nbytes) for each in captured.uploads]
         for result in (result for result in results if result is not None):
             found.downloads.append(Transfer(tuple(result.shape), str(result.dtype).split(".")[1], result.nbytes))
-        found.waits += bool(stage.downloads)
+        found.waits += bool(turn.downloads)
 
 
 def _computes_on_host(node: Node) -> bool:
     is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
     if node.op != "call_function" or on_device(node) or is_view:
         return False
-    return node.meta.get("stage") != UNUSED_BY_HOST and (bool(spec(node)) or not is_constant(node))
+    return node.meta.get("turn") != UNUSED_BY_HOST and (bool(spec(node)) or not is_constant(node))
 
 
 def _name(function: Any) -> str:

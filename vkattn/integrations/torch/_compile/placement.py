@@ -1,4 +1,4 @@
-"""Decides which nodes run on the device, and numbers the stages in which host and device take turns."""
+"""Decides which nodes run on the device, and numbers the turns that host and device take."""
 
 from collections import Counter
 
@@ -22,7 +22,7 @@ from vkattn.integrations.torch._compile.nodes import (
 )
 from vkattn.integrations.torch._compile.operators import LAYERS, OPERATORS, REDUCTIONS, take
 
-UNUSED_BY_HOST = -1  # the stage of the constants that only the device needs. The host's are even, from 0
+UNUSED_BY_HOST = -1  # the turn of the constants that only the device needs. The host's are even, from 0
 _BESIDE_HOST_WORK = "the host has its inputs, and needs its result"
 
 
@@ -108,18 +108,18 @@ def _keep_aliases(graph: Graph) -> None:
         links[-1].replace_all_uses_with(copies[links[-1]], lambda user: not on_device(user))
 
 
-def number_stages(graph: Graph) -> dict[Node, int]:
-    """Each node as early as its inputs allow, which makes the fewest turns. Random numbers are drawn in order."""
-    stages: dict[Node, int] = {}
+def number_turns(graph: Graph) -> dict[Node, int]:
+    """Each node as early as its inputs allow, which makes them fewest. Random numbers are drawn in order."""
+    turns: dict[Node, int] = {}
     last_impure = 0
     for node in graph.nodes:
         inputs = [each for each in node.all_input_nodes if not (on_device(node) and is_constant(each))]
-        stage = max(map(stages.__getitem__, inputs), default=0)
-        stage += stage % 2 != on_device(node)
+        turn = max(map(turns.__getitem__, inputs), default=0)
+        turn += turn % 2 != on_device(node)
         if not on_device(node) and has_effects(node):
-            stage = last_impure = max(stage, last_impure)
-        stages[node] = stage
+            turn = last_impure = max(turn, last_impure)
+        turns[node] = turn
     for node in reversed(graph.nodes):
-        if is_constant(node) and all(on_device(user) or stages[user] == UNUSED_BY_HOST for user in node.users):
-            stages[node] = UNUSED_BY_HOST
-    return stages
+        if is_constant(node) and all(on_device(user) or turns[user] == UNUSED_BY_HOST for user in node.users):
+            turns[node] = UNUSED_BY_HOST
+    return turns

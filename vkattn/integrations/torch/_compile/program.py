@@ -1,4 +1,4 @@
-"""Runs an ATen graph: the host's stages in PyTorch, and the device's as graphs that are captured for each shape."""
+"""Runs an ATen graph: the host's turns in PyTorch, and the device's as graphs that are captured for each shape."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from vkattn.integrations.torch._compile.constants import Constants, Uploads, Wat
 from vkattn.integrations.torch._compile.fusion import fuse
 from vkattn.integrations.torch._compile.layers import find_layers
 from vkattn.integrations.torch._compile.nodes import Sizes, annotate, has_effects, is_constant, symbols_in
-from vkattn.integrations.torch._compile.placement import UNUSED_BY_HOST, number_stages, on_device, place
-from vkattn.integrations.torch._compile.stage import CapturedStage, Setting, Stage
+from vkattn.integrations.torch._compile.placement import UNUSED_BY_HOST, number_turns, on_device, place
+from vkattn.integrations.torch._compile.turn import CapturedTurn, Setting, Turn
 
 MOST_SHAPES = 16  # that stay captured, for each graph and set of weights
 
 
 class _RefusedError(Exception):
-    """A stage cannot be captured."""
+    """A turn cannot be captured."""
 
 
 class _StaleError(Exception):
@@ -37,11 +37,11 @@ class _StaleError(Exception):
 
 
 class Captures:
-    """The device's stages for one set of input shapes."""
+    """The device's turns for one set of input shapes."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.stages: dict[int, CapturedStage] = {}
+        self.turns: dict[int, CapturedTurn] = {}
         self.kept: dict[Node, Tensor] = {}
         self.held: Uploads = {}
         self.refusal: str | None = None  # a dynamic size may turn out to be past a limit
@@ -68,7 +68,7 @@ class Program:
         """`weights` are the positions of the inputs that seldom change: parameters and buffers."""
         self._module, self._weights, self._device = module, list(weights), device
         self._inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-        self._stages: list[Stage] = []
+        self._turns: list[Turn] = []
         self._split: Callable[..., Any] | None = None
         self._bindings: dict[Hashable, Binding] = {}
         self._lock = threading.RLock()  # calls share the captures' buffers
@@ -82,7 +82,7 @@ class Program:
             binding = self._binding(weights)
             captures = self._captures(binding, args, device)
             # Reading the weights' state takes a while, so a call that can be repeated does it as the device works.
-            is_hopeful = self._is_repeatable and 0 in captures.stages
+            is_hopeful = self._is_repeatable and 0 in captures.turns
             if is_hopeful or binding.watch.is_current(weights):
                 with contextlib.suppress(_StaleError):
                     return self._run(self._split, binding, captures, args, weights if is_hopeful else None)
@@ -96,21 +96,21 @@ class Program:
         """`unchecked` are the weights, if they may have changed."""
         constants: list[Constants] = []
 
-        def run_stage(number: int, *inputs: Any) -> Any:
-            if number not in captures.stages:
+        def run_turn(number: int, *inputs: Any) -> Any:
+            if number not in captures.turns:
                 constants[:] = constants or [self._constants(binding, captures, args)]
-                captures.stages[number] = self._capture(number, inputs, binding, captures, constants[0])
-            stage = captures.stages[number]
-            stage.start(inputs)
+                captures.turns[number] = self._capture(number, inputs, binding, captures, constants[0])
+            turn = captures.turns[number]
+            turn.start(inputs)
             if number == 0 and unchecked is not None and not binding.watch.is_current(unchecked):
                 raise _StaleError
-            results = stage.finish()
-            explanation.note_stage(self._stages[number], stage, results)
+            results = turn.finish()
+            explanation.note_turn(self._turns[number], turn, results)
             return results[0] if len(results) == 1 else results
 
         if captures.refusal is None:
             try:
-                results = split(run_stage, captures.setting.sizes, *args)
+                results = split(run_turn, captures.setting.sizes, *args)
             except _RefusedError as error:
                 captures.refusal = f"the device refuses this graph at these shapes: {error}"
                 warnings.warn(f"PyTorch runs it, as {captures.refusal}", RuntimeWarning, stacklevel=1)
@@ -133,18 +133,18 @@ class Program:
         find_layers(graph)
         place(graph, device)
         fuse(graph)
-        numbers = number_stages(graph)
+        numbers = number_turns(graph)
         self._is_repeatable = not any(numbers[node] == 0 and has_effects(node) for node in graph.nodes)
         return self._partitioned(numbers)
 
     def _partitioned(self, numbers: dict[Node, int]) -> Callable[..., Any]:
-        """The graph with one call for each stage. Those of the device go to a function, its new first argument."""
+        """The graph with one call for each turn. Those of the device go to a function, its new first argument."""
         by_name = {node.name: node for node in numbers}
         for node in numbers:
-            node.meta.update(origin=node.name, stage=numbers[node])
+            node.meta.update(origin=node.name, turn=numbers[node])
         split = split_module(self._module, self._module, numbers.__getitem__)
         with split.graph.inserting_before():
-            run_stage = split.graph.placeholder("run_stage")
+            run_turn = split.graph.placeholder("run_turn")
         uploaded: set[Node] = set()
         calls = {int(node.target.rpartition("_")[2]): node for node in split.graph.nodes if node.op == "call_module"}
         for number, call in sorted(calls.items()):
@@ -165,9 +165,9 @@ class Program:
             call.op, call.target, call.args = (
                 "call_method",
                 "__call__",
-                (run_stage, len(self._stages), *uploads.values()),
+                (run_turn, len(self._turns), *uploads.values()),
             )
-            self._stages.append(Stage(nodes, list(uploads), downloads, outputs))
+            self._turns.append(Turn(nodes, list(uploads), downloads, outputs))
         if UNUSED_BY_HOST in calls:
             for node in (*calls[UNUSED_BY_HOST].users, calls[UNUSED_BY_HOST]):
                 split.graph.erase_node(node)
@@ -201,9 +201,9 @@ class Program:
 
     def _capture(
         self, number: int, inputs: Sequence[Any], binding: Binding, captures: Captures, constants: Constants
-    ) -> CapturedStage:
+    ) -> CapturedTurn:
         try:
-            return CapturedStage(self._stages[number], inputs, captures.setting, constants, captures.kept)
+            return CapturedTurn(self._turns[number], inputs, captures.setting, constants, captures.kept)
         except UnsupportedError as error:
             raise _RefusedError(str(error)) from None
         except OutOfMemoryError:

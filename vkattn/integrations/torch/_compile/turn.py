@@ -14,35 +14,35 @@ from vkattn.integrations.torch._compile.operators import LAYERS, OPERATORS, Resu
 from vkattn.integrations.torch._compile.transfers import Download, Upload, memory_order
 
 
-class Stage(NamedTuple):
+class Turn(NamedTuple):
     nodes: list[Node]
     uploads: list[Node]
     downloads: list[Node]
-    outputs: list[Node]  # the downloads, and what later stages on the device use
+    outputs: list[Node]  # the downloads, and what later turns on the device use
 
 
 class Setting(NamedTuple):
-    """What all the stages of a call are captured with."""
+    """What all the turns of a call are captured with."""
 
     device: Device
     sizes: Sizes
     full_precision: bool
 
 
-class CapturedStage:
+class CapturedTurn:
     def __init__(
-        self, stage: Stage, inputs: Sequence[Any], setting: Setting, constants: Constants, kept: dict[Node, Tensor]
+        self, turn: Turn, inputs: Sequence[Any], setting: Setting, constants: Constants, kept: dict[Node, Tensor]
     ) -> None:
-        """`kept` has the `Tensor`s of earlier stages, and gets those of this one."""
-        self._stage = stage
+        """`kept` has the `Tensor`s of earlier turns, and gets those of this one."""
+        self._turn = turn
         self.uploads = [Upload(values, setting.device) for values in inputs]
-        kept.update((node, upload.tensor) for node, upload in zip(stage.uploads, self.uploads, strict=True))
+        kept.update((node, upload.tensor) for node, upload in zip(turn.uploads, self.uploads, strict=True))
         with setting.device.capture() as self._graph:
-            values = _lower(stage, setting, constants, kept)
-            orders = [_order_on_host(node, setting.sizes) for node in stage.downloads]
-            self._download = Download([values[node] for node in stage.downloads], orders)
-            members = set(stage.nodes)
-            for node in stage.outputs:
+            values = _lower(turn, setting, constants, kept)
+            orders = [_order_on_host(node, setting.sizes) for node in turn.downloads]
+            self._download = Download([values[node] for node in turn.downloads], orders)
+            members = set(turn.nodes)
+            for node in turn.outputs:
                 if any(user.meta.get("on_device") and user not in members for user in node.users):
                     kept[node] = values[node]
             values.clear()  # what dies inside the capture shares its memory
@@ -53,9 +53,9 @@ class CapturedStage:
         self._graph.replay()
 
     def finish(self) -> list[Any]:
-        """The stage's outputs, with None for those that stay on the device."""
-        results = dict(zip(self._stage.downloads, self._download.read(), strict=True))
-        return [results.get(node) for node in self._stage.outputs]
+        """The turn's outputs, with None for those that stay on the device."""
+        results = dict(zip(self._turn.downloads, self._download.read(), strict=True))
+        return [results.get(node) for node in self._turn.outputs]
 
 
 def _order_on_host(node: Node, sizes: Sizes) -> list[int]:
@@ -63,18 +63,18 @@ def _order_on_host(node: Node, sizes: Sizes) -> list[int]:
     return list(range(len(shape))) if strides is None else memory_order(sizes.all(strides))
 
 
-def _lower(stage: Stage, setting: Setting, constants: Constants, kept: dict[Node, Tensor]) -> dict[Node, Any]:
-    """Call vkattn for each node, and return the `Tensor`s of the stage's outputs."""
+def _lower(turn: Turn, setting: Setting, constants: Constants, kept: dict[Node, Tensor]) -> dict[Node, Any]:
+    """Call vkattn for each node, and return the `Tensor`s of the turn's outputs."""
     values: dict[Node, Any] = {}
-    outputs = set(stage.outputs)
-    last_users = {each: node for node in stage.nodes for each in node.all_input_nodes}
+    outputs = set(turn.outputs)
+    last_users = {each: node for node in turn.nodes for each in node.all_input_nodes}
 
     def operand(node: Node) -> Any:
         if is_constant(node):
             return constants.tensor(node) if spec(node) else constants.value(node)
         return values[node] if node in values else kept[node]
 
-    for node in stage.nodes:
+    for node in turn.nodes:
         shape, dtype = setting.sizes.all(spec(node).shape), DTYPES[spec(node).dtype]
         if node.target in OPERATORS:
             result = Result(shape, dtype, setting.device, constants, setting.full_precision)
