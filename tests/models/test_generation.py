@@ -251,6 +251,40 @@ def test_a_large_file_compiles_a_first_call_during_its_upload(vulkan_only, make_
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])
+def test_a_load_that_is_cut_short_leaves_no_memory_and_no_thread(
+    vulkan_only, make_device, monkeypatch, tmp_path, fault
+):
+    write_model(tmp_path / "model.gguf", formats={"blk": "Q8_0"})
+    monkeypatch.setattr(vkattn.models.model, "_SLOW_UPLOAD_BYTES", 0)
+    device, in_use = make_device(), []
+
+    def cut_short(done, total):
+        if 2 * done > total:
+            raise fault
+
+    for _ in range(2):  # the first leaves the device's own constants
+        with pytest.raises(fault):
+            vkattn.models.load(tmp_path / "model.gguf", device=device, progress=cut_short)
+        in_use.append(device.statistics().bytes_in_use)
+    assert in_use[0] == in_use[1] < (tmp_path / "model.gguf").stat().st_size / 4
+    assert not any(thread.name.startswith("vkattn-compile") for thread in threading.enumerate())
+
+
+@pytest.mark.once
+def test_precompiling_a_few_layers_serves_all_and_changes_no_token(vulkan_only, make_device, monkeypatch, tmp_path):
+    """Two layers in three have a window, so the few stand at other places than their own."""
+    metadata = {"{}.attention.sliding_window": 8, "{}.attention.sliding_window_pattern": 3}
+    write_model(tmp_path / "model.gguf", "gemma3", random_tensors("gemma3", layers=5), metadata)
+    monkeypatch.setattr(vkattn.models.model, "_SLOW_UPLOAD_BYTES", 0)
+    model, prompt = vkattn.models.load(tmp_path / "model.gguf", device=make_device()), random_ids(20)
+    compiled = model.device.statistics().pipelines_compiled
+    new = list(model.tokens(prompt, 4))
+    assert model.device.statistics().pipelines_compiled == compiled
+    assert_greedy(model, prompt, new)
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("reach", [384, 385])
 def test_a_call_sees_all_keys_on_either_side_of_the_graph_for_few(tmp_path, monkeypatch, reach):
     write_model(tmp_path / "model.gguf", tensors=random_tensors(layers=1))

@@ -145,6 +145,21 @@ def test_meanwhile_may_run_the_same_calls_precompile_and_raise(cold):
     assert results == [[2] * 8] and not (x - x).numpy().any()
 
 
+def test_a_precompile_in_meanwhile_neither_waits_for_the_outer_one_nor_ends_it(cold, before_compiling):
+    """A model that loads in `meanwhile` makes one."""
+    x, inner_ended, seen = vkattn.to_device(np.ones(8, FP32), cold), threading.Event(), []
+
+    def meanwhile():
+        with cold.precompile():
+            pass
+        inner_ended.set()
+
+    before_compiling(lambda: seen.append(inner_ended.wait(5)))
+    with cold.precompile(meanwhile=meanwhile):
+        three_kernels(x)
+    assert seen == [True] * 3 and cold.statistics().pipelines_compiled == 3
+
+
 def test_meanwhile_may_close_the_device(vulkan_only, cold):
     x = vkattn.to_device(np.ones(8, FP32), cold)
     with pytest.raises(vkattn.InvalidArgumentError, match="is closed"), cold.precompile(meanwhile=cold.close):

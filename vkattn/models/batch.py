@@ -22,7 +22,7 @@ _MOST_CHUNK_ROWS = 2048
 _CHUNK_BYTES = 128 << 20  # for the widest chunk's graph. All the narrower ones together take as much again
 _LOGITS_BYTES = 64 << 20
 _DRAWS_KEPT = 8
-_FEW_KEYS = 384  # up to here, attention is faster if it does not split them
+_FEW_KEYS = 384  # up to so many, attention is faster if it does not split the keys among workgroups
 
 
 class Sampling(NamedTuple):
@@ -32,7 +32,7 @@ class Sampling(NamedTuple):
 
 
 class _Draw(NamedTuple):
-    """What tells the graph of one draw from another's."""
+    """The drawing of one token for each sequence. Draws that differ in these have graphs of their own."""
 
     sampling: Sampling
     keys: int | None  # that its attention plans for. None for the first token, which needs no pass through the layers

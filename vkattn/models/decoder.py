@@ -107,7 +107,8 @@ class Layer:
             k_norm=self.k_norm,
             eps=config.eps,
         )
-        reach = min(self.window or keys, keys)  # as a window it hides nothing more, and spares splitting few keys
+        # A window of `keys` hides nothing, but has attention plan for so many keys and not for the cache's capacity.
+        reach = min(self.window or keys, keys)
         window = None if reach >= cache.capacity else (reach - 1, 0)
         heads: vkattn.Tensor = cache.attend(
             turned, layer=index, layout="bshd", q_offset=first, window=window, scale=config.scale

@@ -23,7 +23,7 @@ from vkattn.models.tokenizer import Tokenizer
 from vkattn.models.weights import Progress, StandIns, Uploader, check_tensors
 
 DEFAULT_CONTEXT = 4096
-_SLOW_UPLOAD_BYTES = 256 << 20  # fewer are there too soon for any compiling to hide behind them
+_SLOW_UPLOAD_BYTES = 256 << 20  # a smaller file is uploaded too soon for any compiling to overlap with it
 _CACHE_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "q8_0": 36 / 32, "q4_0": 20 / 32}
 
 Step = list[int | None]  # a token for each sequence, or None for one that has ended

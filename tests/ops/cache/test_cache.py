@@ -177,6 +177,17 @@ def test_counts(device, kind):
     model.check()
 
 
+@pytest.mark.once
+def test_dropping_all_tokens_does_not_wait_for_the_lengths(device, monkeypatch):
+    cache, k = vkattn.KVCache(2, 1, 32, capacity=8, device=device), np.ones((2, 1, 3, 32), np.float16)
+    for drop in (cache.reset, lambda: cache.truncate([0, 0])):
+        cache.append(k, k, counts=vkattn.to_device(np.int32([3, 1]), device))  # which the host cannot follow
+        with monkeypatch.context() as patch:
+            patch.setattr(device.dispatcher, "read", lambda *_: pytest.fail("it downloads"))
+            drop()
+        assert cache.lengths.tolist() == [0, 0]
+
+
 def test_truncate_and_reset(device):
     model = Modelled(device, batch=3)
     model.append(30, [30, 5, 20])

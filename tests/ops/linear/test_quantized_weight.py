@@ -99,7 +99,7 @@ def test_weights_stay_near_their_size_in_the_file(device, format):
 
 
 def test_absurd_sizes_are_refused_at_once(device):
-    with pytest.raises(vkattn.OutOfMemoryError, match="data takes"):
+    with pytest.raises(vkattn.OutOfMemoryError, match="the weight takes"):
         QuantizedWeight.from_bytes(np.broadcast_to(np.uint8(0), (2**34, 176)), (2**34, 256), "Q5_K")
     with pytest.raises(vkattn.UnsupportedError, match="the most is 1,048,576"):
         QuantizedWeight.from_bytes(np.broadcast_to(np.float16(0), (1, 2**33)), (1, 2**33), "F16")
@@ -161,6 +161,13 @@ def test_parts_load_as_their_concatenation(device, monkeypatch, heights):
     assert 2**14 <= np.abs(values).max() * joined.pieces[0].prescale < 2**15
     x = normal(1, 256)
     np.testing.assert_allclose(vkattn.linear(x, joined), x.astype(np.float64) @ values.T, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.kompute
+def test_parts_that_end_inside_a_word(device):
+    blocks, x = random_blocks("Q8_0", 7, 32), normal(3, 32)
+    weight = QuantizedWeight.from_parts(np.split(blocks, [1, 4, 5]), (7, 32), "Q8_0", device)
+    assert error(vkattn.linear(x, weight, kernel="tiled"), x @ dequantize(blocks, "Q8_0").T) < 1e-5
 
 
 @pytest.mark.parametrize("lengths", [(), (34,), (34, 68), (17, 51), (68, 0)])

@@ -250,7 +250,9 @@ class KVCache:
         self._refuse_in_capture("truncate")
         limit = _on_host(item_integers("length", length, self.batch, 0, MOST_TOKENS))
         with self.device.operation():
-            lengths = np.minimum(self._lengths.read(), limit.clip(0).astype(np.int64))
+            lengths = np.broadcast_to(limit.clip(0).astype(np.int64), self.batch)
+            if lengths.any():  # or else the present ones do not matter, and reading them may wait for the device
+                lengths = np.minimum(self._lengths.read(), lengths)
             self._lengths.write(lengths)
             self._steps.end()
             if not lengths.any():

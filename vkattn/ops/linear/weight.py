@@ -22,7 +22,7 @@ from vkattn.runtime.device import Device
 
 
 class QuantizedWeight:
-    """An [out, in] matrix for `linear`, in a GGUF format. Make one with `from_bytes` or `from_gguf`.
+    """An [out, in] matrix for `linear`, in a GGUF format. Make one with `from_bytes`, `from_parts` or `from_gguf`.
 
     `shape`, `format`, `device` and `nbytes` are public. `pieces` are consecutive rows, each in a buffer of its own.
     """
@@ -124,7 +124,7 @@ def _allocate(rows: int, depth: int, format: BlockFormat, device: Device) -> dic
     most_rows = piece_rows(limits, format, depth)
     nbytes = ceil_div(rows, QUAD) * format.record_bytes(depth)
     if nbytes > limits.memory_bytes:
-        raise OutOfMemoryError(f"data takes {nbytes:,} bytes, and {device.name} has {limits.memory_bytes:,}")
+        raise OutOfMemoryError(f"the weight takes {nbytes:,} bytes, and {device.name} has {limits.memory_bytes:,}")
     band = band_rows(device.capabilities, format)
     with device.unobserved():
         return {first: empty_rows(device, format, count, depth, band) for first, count in spans(rows, most_rows)}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import struct
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -103,7 +104,7 @@ class Pipelines:
         self._kept: OrderedDict[Kernel, Pipeline] = OrderedDict()
         self._driver_cache: Handle | None = None
         self._keeps_statistics = "pipelineExecutableInfo" in context.feature_bits
-        self._compilers = CompilerThreads()  # the last that ran
+        self._compilers: weakref.WeakSet[CompilerThreads] = weakref.WeakSet()  # a job keeps its own alive
         self.compiled = 0
 
     def get(self, kernel: Kernel) -> Pipeline:
@@ -124,9 +125,8 @@ class Pipelines:
                     functools.partial(self._compile, kernel, self._layout(kernel.module), self._open_driver_cache())
                     for kernel in missing
                 ]
-                self._compilers.stop()
-                self._compilers = CompilerThreads()
-                futures = running.enter_context(self._compilers.running(jobs))
+                self._compilers.add(compilers := CompilerThreads())
+                futures = running.enter_context(compilers.running(jobs))
             meanwhile()
         with hold():
             for kernel, job in zip(missing, futures, strict=False):
@@ -136,7 +136,8 @@ class Pipelines:
 
     def save(self) -> None:
         """Write the driver's cache, with what other processes have added, and let go of it."""
-        self._compilers.stop()  # a second Ctrl-C may have left some running, or this is another thread
+        for compilers in list(self._compilers):  # of a `precompile()` under way, or left by a second Ctrl-C
+            compilers.stop()
         context, cache = self._context, self._driver_cache
         if cache is None:
             return
