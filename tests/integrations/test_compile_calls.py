@@ -46,6 +46,15 @@ def test_weights_are_uploaded_once_for_all_shapes():
         assert uploaded_by(lambda x=x: assert_same(function(x), model(x))) == x.nbytes
 
 
+@once
+def test_so_is_a_weight_that_matmul_broadcasts():
+    layer = nn.Linear(32, 32, bias=False).requires_grad_(False)
+    function = compiled(layer)
+    inputs = [torch.randn(5, batch, 32).transpose(0, 1) for batch in (2, 3)]
+    counts = [uploaded_by(lambda x=x: assert_same(function(x), layer(x))) - x.nbytes for x in inputs]
+    assert counts == [layer.weight.nbytes, 0]
+
+
 CHANGES = {
     "one element": lambda layer: layer.weight[3, 4].add_(5),
     "through .data": lambda layer: layer.weight.data.mul_(2),

@@ -54,7 +54,12 @@ def _product(node: Node) -> None:
     if batch:
         if batch != [1] and spec(right).strides[0] != 0:
             return
-        right = insert(node, aten.select.int, (right, 0, 0), Spec((depth, rows), spec(right).dtype))
+        expanded = source(right, [aten.reshape.default])
+        matrix = expanded.args[0] if is_call(expanded, aten.expand.default) else right
+        if spec(matrix).shape == spec(expanded).shape[-2:] == (depth, rows):  # one upload serves every batch size
+            right = matrix
+        else:
+            right = insert(node, aten.select.int, (right, 0, 0), Spec((depth, rows), spec(right).dtype))
     if is_call(right, aten.permute.default) and list(right.args[1]) == [1, 0]:
         weight = right.args[0]
     else:
