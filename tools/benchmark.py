@@ -19,7 +19,19 @@ from vkattn.errors import InvalidArgumentError, VkattnError
 
 # Peers round more than vkattn does. This tells a wrong result from a rough one.
 TOLERANCE = 3e-2
-PEERS = ("flash", "cudnn", "flex", "ggml", "ggml-khr", "ggml-scalar", "ncnn", "llama.cpp", "torch-cpu", "torch-cuda")
+PEERS = (
+    "flash",
+    "cudnn",
+    "efficient",
+    "flex",
+    "ggml",
+    "ggml-khr",
+    "ggml-scalar",
+    "ncnn",
+    "llama.cpp",
+    "torch-cpu",
+    "torch-cuda",
+)
 
 
 def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Subject]:
@@ -34,6 +46,7 @@ def peer_subjects(index: int, device_name: str, ggml_libs: Path) -> dict[str, Su
     subjects = (
         torch(suite.FLASH, "FLASH_ATTENTION", 1),
         torch(suite.CUDNN, "CUDNN_ATTENTION", 2),
+        torch(suite.EFFICIENT, "EFFICIENT_ATTENTION", 1),
         # Its processes compile side by side, so Inductor needs no pool of its own.
         Subject(
             suite.FLEX, functools.partial(FlexRunner, device_name), {"TORCHINDUCTOR_COMPILE_THREADS": "1"}, TOLERANCE, 5

@@ -154,7 +154,7 @@ def test_ratios_meet_or_miss_their_floors_and_goals():
     results.measurements["ncnn: prefill 1x4096 32:32 heads D128 float32 whole call"].failure = "WRONG"
     table = report.markdown(results)
     for line in (
-        "| Geometric mean |  | FlashAttention-2 |  | 1.50× | 0.9× | 1.1× | meets goal |",
+        "| Geometric mean |  | FlashAttention-2 |  | 1.50× | 0.9× | 1.15× | meets goal |",
         "| D 128, 4,096 | 550 TFLOP/s | ggml | 367 TFLOP/s | 1.50× | 1.2× | 1.6× | meets floor |",
         "| 1 × 32,768 | 1.00 ms | ggml, KHR matrices only | 1.05 ms | 1.05× | 1.1× |  | MISSES FLOOR |",
         "| Length 4,001 against plain | 525 TFLOP/s | vkattn | 550 TFLOP/s | 0.95× | 0.75× | 0.95× | meets goal |",

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vkattn.bench.data import AttentionData, attention_data
+from vkattn.bench.data import AttentionData, attention_data, score_terms
 from vkattn.bench.functions import flex_data, functions_of
 from vkattn.bench.packed import PackedData, packed_data
 from vkattn.bench.sizes import Sizes
@@ -31,6 +31,8 @@ class CudaRunner:
         self._torch.cuda.empty_cache()
 
     def _upload(self, array: Any) -> Any:
+        if array.dtype.name == "bfloat16":  # which `from_numpy` does not know
+            return self._upload(array.view("int16")).view(self._torch.bfloat16)
         return self._torch.from_numpy(array).cuda()
 
     def _inputs(self, data: AttentionData | PackedData, copies: int) -> tuple[Any, list[Any]]:
@@ -42,7 +44,7 @@ class CudaRunner:
         self, attend: Callable[..., Any], copies: list[Any], calls: int, data: AttentionData | PackedData, way: str = ""
     ) -> Trial:
         """`attend` takes K and V."""
-        torch, check, shape = self._torch, data.error, data.q.shape
+        torch, check, shape = self._torch, data.error, (*data.q.shape[:-1], data.v.shape[-1])
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         with torch.no_grad():
             # Plans and workspaces must exist before a capture, and be made on another stream than the default.
@@ -62,7 +64,7 @@ class CudaRunner:
 
         run = repeated(replay, torch.cuda.synchronize)
         run(1)
-        return Trial(run, calls, lambda: check(out.cpu().numpy().reshape(shape)), way)
+        return Trial(run, calls, lambda: check(out.float().cpu().numpy().reshape(shape)), way)
 
 
 class TorchRunner(CudaRunner):
@@ -81,13 +83,20 @@ class TorchRunner(CudaRunner):
         assert isinstance(work, Attention)
         data = attention_data(work)
         q, copies = self._inputs(data, sizes.copies(work))
+        if work.values_in_keys:
+            copies = [(k, k[..., : work.value_dim]) for k, _ in copies]
+        bias = self._upload(score_terms(work)["bias"]) if work.score_term else None
         queries = {"enable_gqa" if work.heads != work.kv_heads else "": q}
+        if self._backend.name == "EFFICIENT_ATTENTION":
+            queries.pop("enable_gqa", None)  # it refuses that, with a page of warnings
         if work.q_len == 1 and work.heads != work.kv_heads:
             queries["group folded into the queries"] = q.reshape(work.batch, work.kv_heads, -1, work.head_dim)
         sdpa = self._torch.nn.functional.scaled_dot_product_attention
         trials, refusals = [], []
         for way, query in queries.items():
-            attend = functools.partial(sdpa, query, is_causal=work.causal, enable_gqa=way == "enable_gqa")
+            attend = functools.partial(
+                sdpa, query, attn_mask=bias, is_causal=work.causal, enable_gqa=way == "enable_gqa"
+            )
             try:
                 with self._torch.nn.attention.sdpa_kernel(self._backend):
                     trials.append(self._trial(attend, copies, sizes.calls(work), data, way))

@@ -1,10 +1,12 @@
 """Random inputs, the same for every implementation, and the float64 values that results are checked against."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from vkattn import reference
 from vkattn.bench.work import Attention, Flex, Forward, Linear, Packed, Step, Stream, Work
@@ -15,6 +17,8 @@ from vkattn.reference import TOLERANCES, relative_error
 
 # Takes a result, and gives its relative L2 error on the sampled rows.
 Checker = Callable[[HostArray], float]
+
+SOFTCAP = 5.0  # low, so that the check would notice if it were left out
 
 # Large arrays repeat a short random sequence. Its length is prime, so no two rows or tiles start at the same place.
 _PERIOD = 1_000_003
@@ -79,20 +83,64 @@ def spread(size: int, count: int) -> HostArray:
 
 
 def attention_data(work: Attention) -> AttentionData:
-    q = normal(1, (work.batch, work.heads, work.q_len, work.head_dim), work.dtype)
-    k, v = (normal(seed, (work.batch, work.kv_heads, work.kv_len, work.head_dim), work.dtype) for seed in (2, 3))
+    q, k, v = _attention_inputs(work)
     items, heads = np.divmod(spread(work.batch * work.heads, 4), work.heads)
     rows = spread(work.q_len, 8)
     keys = np.arange(work.kv_len)
     age = rows[:, None] + work.kv_len - work.q_len - keys
-    in_reach = (age >= 0) & (age < (work.window or work.kv_len)) if work.causal else True
+    in_reach = np.ones(age.shape, bool)
+    if work.causal:
+        in_reach = (age >= 0) & (age < (work.window or work.kv_len))
+        in_reach &= rows[:, None] * work.documents // work.kv_len <= keys * work.documents // work.kv_len
+    terms = score_terms(work)
     wanted = []
     for item, head in zip(items, heads, strict=True):
-        kv_head = head * work.kv_heads // work.heads
-        operands = [array[None, None] for array in (q[item, head, rows], k[item, kv_head], v[item, kv_head])]
-        wanted.append(reference.attention(*operands, mask=in_reach & (keys < work.visible_keys[item]))[0, 0])
-    want = np.stack(wanted)
+        kv_head, seen = head * work.kv_heads // work.heads, slice(work.visible_keys[item])
+        operands = [a[None, None] for a in (q[item, head, rows], k[item, kv_head, seen], v[item, kv_head, seen])]
+        bias = terms["bias"][0, head, rows, seen] if "bias" in terms else None
+        if "alibi_slopes" in terms:
+            bias = -terms["alibi_slopes"][head] * np.abs(age[:, seen])
+        wanted.append(reference.attention(*operands, mask=in_reach[:, seen], bias=bias, softcap=terms.get("softcap")))
+    want = np.concatenate(wanted)[:, 0]
     return AttentionData(q, k, v, lambda result: relative_error(result[items[:, None], heads[:, None], rows], want))
+
+
+def _attention_inputs(work: Attention) -> tuple[HostArray, HostArray, HostArray]:
+    def per_key(seed: int, width: int) -> HostArray:
+        shape = (work.kv_heads, work.kv_len, width)
+        if not work.kv_lens:
+            return normal(seed, (work.batch, *shape), work.dtype)
+        # Most slots hold no key, so the items overlap on the host: each starts an element after the one before.
+        size = math.prod(shape)
+        return sliding_window_view(normal(seed, (size + work.batch - 1,), work.dtype), size).reshape(-1, *shape)
+
+    q, k = normal(1, (work.batch, work.heads, work.q_len, work.head_dim), work.dtype), per_key(2, work.head_dim)
+    if work.score_gain != 1:
+        q = np.resize(_sequence(1, work.dtype) * work.score_gain, q.shape).astype(work.dtype, copy=False)
+    if work.first_key_lead:  # column 0 adds to the first key's scores, and to no others
+        q[..., 0], k[..., 0] = math.sqrt(work.head_dim), 0
+        k[:, :, 0, 0] = work.first_key_lead
+    return q, k, k[..., : work.value_dim] if work.values_in_keys else per_key(3, work.value_dim or work.head_dim)
+
+
+def score_terms(work: Attention) -> dict[str, Any]:
+    """`score_term` as a keyword of `attention`."""
+    if work.score_term == "bias":
+        return {"bias": normal(7, (1, work.heads, work.q_len, work.kv_len), work.dtype)}
+    if work.score_term == "ALiBi":
+        return {"alibi_slopes": np.exp2(np.arange(1, work.heads + 1, dtype=np.float32) * (-8 / work.heads))}
+    return {"softcap": SOFTCAP} if work.score_term else {}
+
+
+def causal_mask(work: Attention) -> HostArray:
+    """As Transformers passes it. A float one holds 0, and the dtype's lowest finite number."""
+    mask, length = np.tri(work.kv_len, dtype=bool), work.kv_len // work.documents
+    for start in range(length, work.kv_len, length):
+        mask[start : start + length, :start] = False
+    if work.mask == "float":
+        lowest = np.nextafter(np.array(-np.inf, work.dtype), np.zeros((), work.dtype))
+        mask = np.where(mask, np.zeros_like(lowest), lowest)
+    return np.broadcast_to(mask, (work.batch, 1, *mask.shape))
 
 
 def linear_data(work: Linear) -> LinearData:

@@ -8,15 +8,13 @@ import numpy as np
 
 import vkattn
 from vkattn import reference
-from vkattn.bench.data import AttentionData, normal, spread
+from vkattn.bench.data import SOFTCAP, AttentionData, normal, spread
 from vkattn.bench.operands import Operands
 from vkattn.bench.subject import Trial
 from vkattn.bench.timing import repeated
 from vkattn.bench.work import Flex
 from vkattn.dtypes import INT32, HostArray
 from vkattn.runtime.device import Device
-
-_CAP = 5.0  # low, so that the check would notice if it were left out
 
 
 def functions_of(work: Flex, library: Any, place: Callable[[HostArray], Any]) -> dict[str, Any]:
@@ -37,7 +35,7 @@ def functions_of(work: Flex, library: Any, place: Callable[[HostArray], Any]) ->
         return score + (kv_idx - q_idx) * exp2((h + 1) * (-8 / heads))
 
     def softcap(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        return _CAP * tanh(score / _CAP)
+        return SOFTCAP * tanh(score / SOFTCAP)
 
     return {
         "score_mod": {"ALiBi": alibi, "softcap": softcap}.get(work.function),

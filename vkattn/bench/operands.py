@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import vkattn
-from vkattn.bench.data import AttentionData, attention_data, linear_data
+from vkattn.bench.data import AttentionData, attention_data, causal_mask, linear_data, score_terms
 from vkattn.bench.timing import Call
 from vkattn.bench.work import Attention, Linear
 from vkattn.core.tensor import Tensor
@@ -26,11 +26,11 @@ class Operands(NamedTuple):
 def attention_operands(device: Device, work: Attention, copies: int) -> Operands:
     data = attention_data(work)
     q = vkattn.to_device(_in_layout(data.q, work), device)
-    out = vkattn.to_device(np.full(q.shape, np.nan, q.dtype), device)
+    out = vkattn.to_device(np.full((*q.shape[:3], data.v.shape[3]), np.nan, q.dtype), device)
     attend = [_attend(device, work, data) for _ in range(copies)]
     check = data.error  # so that the host's arrays can go
     return Operands(
-        lambda index: attend[index % copies](q, out=out),
+        lambda index: attend[index % copies](q, out=out, kernel=work.kernel),
         out,
         lambda: check(_in_layout(out.numpy(), work)),
     )
@@ -60,9 +60,28 @@ def _attend(device: Device, work: Attention, data: AttentionData) -> Callable[..
         arrays |= {"block_table": np.argsort(order).reshape(work.batch, -1), "kv_lens": np.array(work.visible_keys)}
     if work.padded:
         arrays["mask"] = np.arange(work.kv_len) < np.reshape(work.visible_keys, (-1, 1, 1, 1))
-    options: dict[str, Any] = {name: vkattn.to_device(array, device) for name, array in arrays.items()}
-    window = None if work.window is None else (work.window - 1, 0)
-    return functools.partial(vkattn.attention, **options, causal=work.causal, window=window, layout=work.layout)
+    if work.mask:
+        arrays["mask"] = causal_mask(work)
+    options: dict[str, Any] = score_terms(work)
+    arrays |= {name: term for name, term in options.items() if isinstance(term, np.ndarray)}
+    if work.values_in_keys:
+        del arrays["v"]
+    if work.kv_lens:
+        options |= {name: _ragged(device, arrays.pop(name), work.kv_lens) for name in ("k", "v") if name in arrays}
+        arrays["kv_lens"] = np.array(work.kv_lens)
+    options |= {name: vkattn.to_device(array, device) for name, array in arrays.items()}
+    if work.values_in_keys:
+        options["v"] = options["k"][..., : work.value_dim]
+    window, causal = None if work.window is None else (work.window - 1, 0), work.causal and not work.mask
+    return functools.partial(vkattn.attention, **options, causal=causal, window=window, layout=work.layout)
+
+
+def _ragged(device: Device, array: HostArray, lengths: tuple[int, ...]) -> Tensor:
+    """Only the slots that hold keys are uploaded. The others may hold anything."""
+    tensor = vkattn.empty(array.shape, array.dtype, device)
+    for item, length in enumerate(lengths):
+        tensor[item, :, :length] = array[item, :, :length]
+    return tensor
 
 
 def _pages(array: HostArray) -> HostArray:
@@ -78,7 +97,7 @@ def linear_operands(device: Device, work: Linear, copies: int, weights: list[vka
     activations = vkattn.to_device(x, device)
     out = vkattn.to_device(np.full((work.tokens, work.rows), np.nan, np.float32), device)
     return Operands(
-        lambda index: vkattn.linear(activations, weights[index % copies], out=out),
+        lambda index: vkattn.linear(activations, weights[index % copies], out=out, kernel=work.kernel),
         out,
         lambda: check(out.numpy()),
     )

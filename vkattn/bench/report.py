@@ -51,7 +51,7 @@ def _comparison_cells(results: Results, comparison: Comparison) -> list[str]:
         figures[0],
         "" if theirs is None else theirs.subject,
         figures[1],
-        "" if value is None else f"{value:.2f}{suffix}",
+        "" if value is None or (theirs is None and comparison.goal is None) else f"{value:.2f}{suffix}",
         *("" if target is None else f"{bound}{target:g}{suffix}" for target in (comparison.floor, comparison.goal)),
         comparison.verdict(value),
     ]

@@ -14,7 +14,7 @@ from vkattn.bench.sizes import Sizes
 from vkattn.bench.subject import Subject
 from vkattn.bench.suite import Job
 from vkattn.bench.timing import Clock, pace_for
-from vkattn.bench.work import family, on_device_time
+from vkattn.bench.work import family, held_bytes, on_device_time
 from vkattn.bench.worker import JobError, Worker
 from vkattn.runtime.capabilities import Capabilities
 
@@ -75,7 +75,7 @@ class Session:
         batch: list[Job] = []
         held = 0
         for job in jobs:
-            nbytes = self._sizes.copies(job.work) * job.work.cost.nbytes
+            nbytes = self._sizes.copies(job.work) * held_bytes(job.work)
             if batch and held + nbytes > self._batch_bytes:
                 yield batch
                 batch, held = [], 0

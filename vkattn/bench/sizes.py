@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vkattn.bench.work import Forward, Work, on_device_time
+from vkattn.bench.work import Forward, Work, forces_a_route, on_device_time
 from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.capabilities import Capabilities
 
@@ -39,6 +39,8 @@ class Sizes:
 
     def calls(self, work: Work) -> int:
         """The calls in one graph: the same for every implementation."""
+        if forces_a_route(work):  # the ports are so much slower that one turn of the copies fills a graph
+            return self.copies(work)
         flops, nbytes, _ = work.cost
         return round_up(min(ceil_div(self.graph_flops, flops), ceil_div(self.graph_bytes, nbytes)), self.copies(work))
 

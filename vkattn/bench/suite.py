@@ -20,6 +20,7 @@ COMPILED = "vkattn, torch.compile"
 LIMIT = "limit"
 FLASH = "FlashAttention-2"
 CUDNN = "cuDNN"
+EFFICIENT = "PyTorch, memory-efficient"
 FLEX = "FlexAttention"
 GGML = "ggml"
 GGML_KHR = "ggml, KHR matrices only"
@@ -113,7 +114,7 @@ def _prefill_rows(sizes: Sizes) -> Iterator[Row]:
         yield Row(title, _versus(work, FLASH), goal=1.0)
         yield Row(title, _versus(work, CUDNN))
         yield Row(title, _versus(work, GGML), floor=1.2, goal=1.6)
-    for peer, floor, goal in ((FLASH, 0.9, 1.1), (CUDNN, None, None), (GGML, None, None)):
+    for peer, floor, goal in ((FLASH, 0.9, 1.15), (CUDNN, None, None), (GGML, None, None)):
         yield Row("Geometric mean", tuple(_versus(work, peer)[0] for work in shapes.values()), "speed", floor, goal)
 
 
@@ -161,6 +162,79 @@ def _decode_rows(sizes: Sizes) -> Iterator[Row]:
         yield Row(title, _versus(work, *GGML_PATHS), floor=None if index else 1.1)
         yield Row(f"{title}, paged against contiguous", _beside(replace(work, keys="paged"), work), "cost", goal=1.1)
         yield Row(f"{title}, q8_0 against fp16", _beside(replace(work, keys="q8_0"), work), goal=1.4)
+
+
+def _mask_calls(sizes: Sizes) -> Iterator[Row]:
+    length, documents = sizes.lengths[1], 8
+    causal = Attention(2, sizes.heads, sizes.heads // 4, length, length, sizes.head_dims[-1], causal=True)
+    for work in (replace(causal, mask="bool"), replace(causal, mask="float")):
+        yield Row(f"Causal as a {work.mask} mask, against causal", _beside(work, causal), "speed", 0.75, 0.95)
+    masked = replace(causal, batch=1, q_len=2 * length, kv_len=2 * length, mask="bool", documents=documents)
+    batch = replace(causal, batch=documents, q_len=2 * length // documents, kv_len=2 * length // documents)
+    yield Row(f"{documents} documents as a mask, against a batch", _beside(masked, batch), "speed", 0.6, 0.85)
+
+
+def _decode_calls(sizes: Sizes) -> Iterator[Row]:
+    (_, longest), (batch, keys), head_dim = *sizes.decodes, sizes.head_dims[-1]
+    lengths = (longest, *[sizes.lengths[0] // 4] * (2 * batch - 1))
+    ragged = replace(_decode(sizes, len(lengths), longest), keys="tensor", kv_lens=lengths)
+    one = replace(_decode(sizes, 1, sum(lengths)), keys="tensor")
+    title = f"Decode, one long sequence and {len(lengths) - 1} short, against as many keys in one"
+    yield Row(title, _beside(ragged, one), "speed", 0.65, 0.9)
+
+    mla = Attention(batch, sizes.heads // 2, 1, 1, keys, 9 * head_dim // 2, value_dim=4 * head_dim, values_in_keys=True)
+    wide = replace(mla, heads=4 * sizes.heads, kv_len=sizes.lengths[1])
+    yield Row(f"MLA decode, {wide.heads}:1", _versus(wide, EFFICIENT), floor=1.0, goal=2.0)
+    for values, work in (("V in K", mla), ("V apart", replace(mla, values_in_keys=False))):
+        title = f"MLA decode, {work.heads}:1, {values}, against a read"
+        yield Row(title, _beside(work, _plain_read(sizes), LIMIT), "rate", 0.5, 0.8)
+
+    for count, floor in ((sizes.lengths[0] // 2, 0.8), (sizes.lengths[1], 0.8), (longest, None)):
+        yield Row(f"Decode on {count:,} keys", _versus(_decode(sizes, 1, count), CUDNN), floor=floor, goal=1.0)
+
+
+def _score_calls(sizes: Sizes) -> Iterator[Row]:
+    llama = replace(_one_sequence(sizes, sizes.lengths[1]), causal=True)
+    gemma = replace(llama, kv_heads=sizes.heads // 2)
+    yield Row("Softcap against plain", _beside(replace(gemma, score_term="softcap"), gemma), "speed", 0.7, 0.9)
+    yield Row("ALiBi against plain", _beside(replace(llama, score_term="ALiBi"), llama), "speed", 0.7, 0.9)
+    heads, length = sizes.heads // 2, sizes.lengths[0] // 2
+    t5 = Attention(sizes.heads // 4, heads, heads, length, length, sizes.head_dims[0], score_term="bias")
+    yield Row("T5's bias", _versus(t5, CUDNN), floor=0.7, goal=0.9)
+    plain, causal = _plain(sizes), replace(_plain(sizes), causal=True)
+    yield Row(
+        "Scores 8 times as large, against plain", _beside(replace(plain, score_gain=8), plain), "speed", 0.85, 0.97
+    )
+    peaked = replace(causal, score_gain=3, first_key_lead=20)
+    yield Row("Causal, with the first key far above the rest, against plain", _beside(peaked, causal))
+
+
+def _shape_calls(sizes: Sizes) -> Iterator[Row]:
+    (short, long, _), (narrow, wide), heads = sizes.lengths, sizes.head_dims, sizes.heads
+    vit, sdxl, flux, tokens = 3 * heads // 8, 5 * heads // 16, 3 * heads // 4, long + long // 8
+    works = {f"A prompt of {n}": Attention(1, heads, heads // 4, n, n, wide, True) for n in (short // 8, short // 2)}
+    works["ViT"] = Attention(2 * heads, vit, vit, 197, 197, narrow)
+    works["SDXL's cross-attention"] = Attention(2, sdxl, sdxl, long, 77, narrow)
+    works["Flux"] = Attention(1, flux, flux, tokens, tokens, wide, dtype="bfloat16")
+    for title, work in works.items():
+        yield Row(title, _versus(work, FLASH), floor=0.9, goal=1.05)
+
+
+def _call_rows(sizes: Sizes) -> Iterator[Row]:
+    """The calls that real models make."""
+    for rows in (_mask_calls, _decode_calls, _score_calls, _shape_calls):
+        yield from rows(sizes)
+
+
+def _port_rows(sizes: Sizes) -> Iterator[Row]:
+    length, decode = sizes.lengths[1] // 2, replace(_decode(sizes, 1, sizes.lengths[1]), keys="tensor")
+    for kernel in ("staged", "cross", "cross_image"):
+        work = replace(decode, q_len=length, kv_len=length, causal=True, kernel=kernel)
+        yield Row(f"{kernel}, causal, {length:,} tokens", _versus(work), "seconds")
+    yield Row(f"staged, decode on {decode.kv_len:,} keys", _versus(replace(decode, kernel="staged")), "seconds")
+    for kernel, tokens in itertools.product(("noshuffle", "noshuffle_image"), (1, sizes.linear_tokens[-1])):
+        product = Linear("Q5_K", *sizes.matrix, tokens, kernel)
+        yield Row(f"{kernel}, {_linear_title(product)}", _versus(product), "seconds")
 
 
 def _spread_lengths(total: int, shortest: int, longest: int) -> tuple[int, ...]:
@@ -304,10 +378,12 @@ _GROUPS = {
     "unknown-order": _unknown_layout_rows,
     "portable": _portable_rows,
     "decode": _decode_rows,
+    "calls": _call_rows,
     "packed": _packed_rows,
     "functions": _function_rows,
     "q5_k": _q5_k_rows,
     "formats": _format_rows,
+    "ports": _port_rows,
     "streaming": _streaming_rows,
     "models": _model_rows,
     "torch": _torch_rows,

@@ -30,7 +30,7 @@ def tune_works(device: Device, works: Sequence[Work], sizes: Sizes, say: Callabl
     """Returns what it stored, by key."""
     problems: dict[str, tuple[list[Choice], list[Attention | Linear]]] = {}
     for work in works:
-        if isinstance(work, Linear) or (isinstance(work, Attention) and _is_plain(work)):
+        if isinstance(work, Attention | Linear) and _is_plain(work):
             key, choices = candidates(device, work)
             problems.setdefault(key, (choices, []))[1].append(work)
     stored = {}
@@ -53,10 +53,12 @@ def tune_works(device: Device, works: Sequence[Work], sizes: Sizes, say: Callabl
     return stored
 
 
-def _is_plain(work: Attention) -> bool:
-    """Options share the plain case's tiles."""
-    options = work.padded or work.window is not None or work.layout != "bhsd"
-    return work.timing == "device" and work.keys in ("tensor", "cache") and not options
+def _is_plain(work: Attention | Linear) -> bool:
+    """Options share the plain case's tiles, and the ports have none to choose."""
+    if isinstance(work, Linear):
+        return work.kernel == "auto"
+    shape = work.batch, work.heads, work.kv_heads, work.q_len, work.kv_len, work.head_dim
+    return work.keys in ("tensor", "cache") and work == Attention(*shape, work.causal, work.dtype, keys=work.keys)
 
 
 def candidates(device: Device, work: Attention | Linear) -> tuple[str, list[Choice]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -41,6 +41,15 @@ class Attention:
     padded: bool = False  # a [B,1,1,Lk] mask hides the keys past `visible_keys`
     keys: Literal["tensor", "cache", "paged", "q8_0"] = "tensor"  # how K and V are held
     timing: Literal["device", "peak memory", "whole call", "first call"] = "device"
+    mask: Literal["bool", "float"] | None = None  # `causal` is passed as a [B,1,Lq,Lk] mask of this kind
+    documents: int = 1  # of equal length, which that mask keeps apart
+    kv_lens: tuple[int, ...] = ()  # on the device, if the items have different numbers of keys
+    value_dim: int | None = None  # if it is not `head_dim`
+    values_in_keys: bool = False  # V is a view of the first columns of K, as in MLA
+    score_term: Literal["softcap", "ALiBi", "bias"] | None = None  # the bias is [1,H,Lq,Lk], as T5's
+    score_gain: int = 1  # multiplies Q
+    first_key_lead: int = 0  # of its scores over the others, as trained models have it
+    kernel: str = "auto"
 
     @property
     def name(self) -> str:
@@ -53,6 +62,16 @@ class Attention:
             "padded": self.padded,
             self.keys: self.keys in ("paged", "q8_0"),
             self.timing: self.timing != "device",
+            f"{self.q_len} queries": self.q_len not in (1, self.kv_len),
+            f"{self.mask} mask": self.mask is not None,
+            f"{self.documents} documents": self.documents > 1,
+            f"{sum(self.kv_lens)} keys in all": bool(self.kv_lens),
+            f"Dv{self.value_dim}": self.value_dim is not None,
+            "V in K": self.values_in_keys,
+            str(self.score_term): self.score_term is not None,
+            f"scores x{self.score_gain}": self.score_gain != 1,
+            f"first key +{self.first_key_lead}": bool(self.first_key_lead),
+            self.kernel: self.kernel != "auto",
         }
         return " ".join(
             ["decode" if self.q_len == 1 else "prefill", size, *(trait for trait in traits if traits[trait])]
@@ -62,20 +81,23 @@ class Attention:
     def visible_keys(self) -> list[int]:
         """Per item. Padding ends inside a tile, and hides too little for skipped tiles to flatter the time."""
         step = self.kv_len // (32 * self.batch) + 1 if self.padded else 0
-        return [self.kv_len - (item + 1) * step for item in range(self.batch)]
+        return list(self.kv_lens) or [self.kv_len - (item + 1) * step for item in range(self.batch)]
 
     @property
     def cost(self) -> Cost:
         pairs = self.q_len * sum(self.visible_keys)
         if self.causal:  # half of the square, by FlashAttention's convention, less what a window cuts off
             pairs = self.batch * (self.kv_len**2 - (self.kv_len - (self.window or self.kv_len)) ** 2) // 2
+            pairs //= self.documents
         query_bytes = _ELEMENT_BYTES[self.dtype]
         key_bytes = _Q8_0_BYTES if self.keys == "q8_0" else query_bytes
-        row_bytes = self.heads * self.q_len * query_bytes + self.kv_heads * self.kv_len * key_bytes
+        widths = self.head_dim + (self.value_dim or self.head_dim)  # of a query and its result, or a key and its value
+        queries = self.batch * self.heads * self.q_len
+        keys = self.kv_heads * (sum(self.kv_lens) or self.batch * self.kv_len)
         unit: Unit = "TFLOP/s" if self.q_len >= _MANY_TOKENS else "GB/s"
         return Cost(
-            4 * self.heads * pairs * self.head_dim,
-            int(2 * self.batch * self.head_dim * row_bytes),
+            2 * self.heads * pairs * widths,
+            int(queries * widths * query_bytes + keys * (self.head_dim if self.values_in_keys else widths) * key_bytes),
             unit if self.timing in ("device", "peak memory") else None,
         )
 
@@ -156,10 +178,12 @@ class Linear:
     rows: int
     depth: int
     tokens: int
+    kernel: str = "auto"
 
     @property
     def name(self) -> str:
-        return f"{self.format} {self.rows}x{self.depth} {self.tokens} token{'s' * (self.tokens > 1)}"
+        route = f" {self.kernel}" * (self.kernel != "auto")
+        return f"{self.format} {self.rows}x{self.depth} {self.tokens} token{'s' * (self.tokens > 1)}{route}"
 
     @property
     def cost(self) -> Cost:
@@ -267,6 +291,15 @@ def on_device_time(work: Work) -> bool:
     return work.cost.unit is not None
 
 
+def forces_a_route(work: Work) -> bool:
+    return isinstance(work, Attention | Linear) and work.kernel != "auto"
+
+
+def held_bytes(work: Work) -> int:
+    """Of one copy of its inputs, with the slots that hold no key."""
+    return (replace(work, kv_lens=()) if isinstance(work, Attention) else work).cost.nbytes
+
+
 def family(work: Work) -> Hashable:
     """Equal for works that share pipelines or weights, and so are best prepared by one process."""
     if isinstance(work, Inference | Forward | Packed | Flex):
@@ -274,5 +307,6 @@ def family(work: Work) -> Hashable:
     if isinstance(work, Linear):
         return work.format
     if isinstance(work, Attention) and work.timing != "first call":
-        return work.head_dim, work.causal, work.dtype, work.window, work.padded, work.keys, work.heads // work.kv_heads
+        options = work.causal, work.window, work.padded, work.mask, work.score_term, bool(work.kv_lens), work.kernel
+        return work.head_dim, work.dtype, work.keys, work.heads // work.kv_heads, options
     return work.function if isinstance(work, Stream) else type(work).__name__
