@@ -59,8 +59,8 @@ def find_written_attention(node: Node) -> None:
     softmax = _sole_source(weights)
     if not is_call(softmax, aten._softmax.default, aten._safe_softmax.default) or not is_float(node, softmax):
         return
-    *leading, queries, keys = (None, None)[len(spec(softmax).shape) :] + spec(softmax).shape
-    if softmax.args[1] not in (-1, len(leading) + 1) or spec(weights).shape[1:] != (queries, keys):
+    _, queries, keys = spec(weights).shape
+    if spec(softmax).shape[-2:] != (queries, keys) or softmax.args[1] not in (-1, len(spec(softmax).shape) - 1):
         return
     found = _steps_to_product(softmax.args[0], (queries, keys))
     if found is None or len(softmax.users) > 1:
@@ -232,11 +232,13 @@ def _attend(
 def _take_scale(attention: Node, position: int) -> Scales:
     """Remove a product of q or k with a number, which would cost a dispatch, and return that number."""
     user, node = attention, attention.args[position]
+    if attention.args.count(node) > 1:
+        return []
     while is_call(node, *VIEWS) and len(node.users) == 1:
         user, node = node, node.args[0]
-    if not (is_call(node, *_POWERS) and len(node.users) == 1 and isinstance(node.args[1], float)):
+    if not (is_call(node, *_POWERS) and len(node.users) == 1 and is_float(node.args[0])):
         return []
-    if node in attention.args[position + 1 :] or node in attention.args[:position] or not is_float(node.args[0]):
+    if not (isinstance(node.args[1], float) and 0 < abs(node.args[1]) < math.inf):
         return []
     user.replace_input_with(node, node.args[0])
     scales = [(node.args[1], float(_POWERS[node.target]))]
@@ -251,9 +253,6 @@ def _without_repeated_heads(node: Node) -> Node | None:
         return None
     batch, heads, _, *last = spec(expanded).shape
     original = source(expanded.args[0], COPIES | {aten.unsqueeze.default})
-    is_repeat = spec(expanded.args[0]).shape == (batch, heads, 1, *last) and spec(original).shape == (
-        batch,
-        heads,
-        *last,
-    )
+    shapes = spec(original).shape, spec(expanded.args[0]).shape
+    is_repeat = shapes == ((batch, heads, *last), (batch, heads, 1, *last))
     return original if is_repeat and (spec(node).shape[0], *spec(node).shape[2:]) == (batch, *last) else None

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.passes.split_module import split_module
 
 from vkattn import Device, OutOfMemoryError, Tensor, UnsupportedError
 from vkattn.core.arrays import DeviceLike, common_device
@@ -21,9 +20,10 @@ from vkattn.integrations.torch._compile import explanation
 from vkattn.integrations.torch._compile.constants import Constants, Uploads, Watch
 from vkattn.integrations.torch._compile.fusion import fuse
 from vkattn.integrations.torch._compile.layers import find_layers
-from vkattn.integrations.torch._compile.nodes import Sizes, annotate, has_effects, is_constant, symbols_in
-from vkattn.integrations.torch._compile.placement import UNUSED_BY_HOST, number_turns, on_device, place
-from vkattn.integrations.torch._compile.turn import CapturedTurn, Setting, Turn
+from vkattn.integrations.torch._compile.nodes import Sizes, annotate, has_effects, symbols_in
+from vkattn.integrations.torch._compile.partition import partition
+from vkattn.integrations.torch._compile.placement import number_turns, place
+from vkattn.integrations.torch._compile.turn import CapturedTurn, Setting
 
 MOST_SHAPES = 16  # that stay captured, for each graph and set of weights
 
@@ -66,9 +66,7 @@ class Binding:
 class Program:
     def __init__(self, module: GraphModule, weights: Sequence[int], device: DeviceLike | None) -> None:
         """`weights` are the positions of the inputs that seldom change: parameters and buffers."""
-        self._module, self._weights, self._device = module, list(weights), device
-        self._inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-        self._turns: list[Turn] = []
+        self._unchanged, self._weights, self._device = module, list(weights), device
         self._split: Callable[..., Any] | None = None
         self._bindings: dict[Hashable, Binding] = {}
         self._lock = threading.RLock()  # calls share the captures' buffers
@@ -82,10 +80,10 @@ class Program:
             binding = self._binding(weights)
             captures = self._captures(binding, args, device)
             # Reading the weights' state takes a while, so a call that can be repeated does it as the device works.
-            is_hopeful = self._is_repeatable and 0 in captures.turns
-            if is_hopeful or binding.watch.is_current(weights):
+            checks_later = self._is_repeatable and 0 in captures.turns
+            if checks_later or binding.watch.is_current(weights):
                 with contextlib.suppress(_StaleError):
-                    return self._run(self._split, binding, captures, args, weights if is_hopeful else None)
+                    return self._run(self._split, binding, captures, args, weights if checks_later else None)
             binding.watch = Watch(weights)
             binding.drop_captures()
             return self._run(self._split, binding, self._captures(binding, args, device), args, None)
@@ -125,8 +123,9 @@ class Program:
         """At the first call, where an error reaches the caller as it is, and not wrapped by Dynamo."""
         self._weights = [index for index in self._weights if _can_be_watched(args[index])]
         self._others = sorted(set(range(len(args))) - set(self._weights))
-        graph = self._module.graph
-        self._unchanged = GraphModule(self._module, copy.deepcopy(graph))
+        graph = copy.deepcopy(self._unchanged.graph)
+        self._module = GraphModule(self._unchanged, graph)
+        self._inputs = [node for node in graph.nodes if node.op == "placeholder"]
         with graph.inserting_before():
             self._sizes = graph.placeholder("sizes")
         annotate(graph, [self._inputs[index] for index in self._weights], self._sizes)
@@ -135,44 +134,8 @@ class Program:
         fuse(graph)
         numbers = number_turns(graph)
         self._is_repeatable = not any(numbers[node] == 0 and has_effects(node) for node in graph.nodes)
-        return self._partitioned(numbers)
-
-    def _partitioned(self, numbers: dict[Node, int]) -> Callable[..., Any]:
-        """The graph with one call for each turn. Those of the device go to a function, its new first argument."""
-        by_name = {node.name: node for node in numbers}
-        for node in numbers:
-            node.meta.update(origin=node.name, turn=numbers[node])
-        split = split_module(self._module, self._module, numbers.__getitem__)
-        with split.graph.inserting_before():
-            run_turn = split.graph.placeholder("run_turn")
-        uploaded: set[Node] = set()
-        calls = {int(node.target.rpartition("_")[2]): node for node in split.graph.nodes if node.op == "call_module"}
-        for number, call in sorted(calls.items()):
-            if number == UNUSED_BY_HOST or number % 2 == 0:
-                continue
-            *inner, output = split.get_submodule(call.target).graph.nodes
-            inputs = [by_name[node.meta["origin"]] for node in inner if node.op == "placeholder"]
-            uploads = {
-                node: given
-                for node, given in zip(inputs, call.args, strict=True)
-                if not (is_constant(node) or on_device(node) or node in uploaded)
-            }
-            uploaded.update(uploads)
-            returned = output.args[0] if isinstance(output.args[0], tuple | list) else output.args
-            outputs = [by_name[node.meta["origin"]] for node in returned]
-            downloads = [node for node in outputs if not all(map(on_device, node.users))]
-            nodes = [node for node in numbers if numbers[node] == number]
-            call.op, call.target, call.args = (
-                "call_method",
-                "__call__",
-                (run_turn, len(self._turns), *uploads.values()),
-            )
-            self._turns.append(Turn(nodes, list(uploads), downloads, outputs))
-        if UNUSED_BY_HOST in calls:
-            for node in (*calls[UNUSED_BY_HOST].users, calls[UNUSED_BY_HOST]):
-                split.graph.erase_node(node)
-        split.recompile()
-        return split.forward  # type: ignore[no-any-return]
+        split, self._turns = partition(self._module, numbers)
+        return split
 
     def _binding(self, weights: Sequence[Any]) -> Binding:
         key, bindings = tuple(map(id, weights)), self._bindings
