@@ -63,7 +63,8 @@ def attention(
     if score_mod is not None:
         scores = np.broadcast_to(score_mod(scores, *indices), scores.shape)
     if softcap is not None:
-        scores = softcap * np.tanh(scores / softcap)
+        hidden = (scores == -np.inf) & (score_mod is not None)
+        scores = np.where(hidden, -np.inf, softcap * np.tanh(scores / softcap))
     visible = np.arange(keys) < lengths
     if mask_mod is not None:
         visible = visible & np.asarray(mask_mod(*indices), bool)

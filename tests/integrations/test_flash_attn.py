@@ -257,6 +257,24 @@ def test_tokens_past_the_end_on_the_device_harm_no_other_item(device, places):
     assert np.array_equal(caches, want)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(q=heads(2, 3)[..., :4]), rf"q has shape \(2, 3, {KV_HEADS}, 4\)"),
+        (dict(q=heads(2, 3, count=3)), "heads must divide"),
+        (dict(q=heads(2, 3).astype(FP16)), "convert them to one dtype"),
+        (dict(block_table=[[0], [2]]), r"block_table\[1, 0\] is 2"),
+        (dict(alibi_slopes=SLOPES), "alibi_slopes"),
+    ],
+)
+def test_a_refused_call_leaves_caches_on_the_device_as_they_were(device, changes, message):
+    caches, (q, k, v) = vkattn.zeros((2, 2, 8, KV_HEADS, DIM)), heads(3, 2, 3)
+    valid = dict(q=q, k_cache=caches[0], v_cache=caches[1], k=k, v=v, cache_seqlens=2)
+    with pytest.raises(vkattn.InvalidArgumentError, match=message):
+        flash.flash_attn_with_kvcache(**valid | changes)
+    assert not caches.numpy().any()
+
+
 def test_refusals(device):
     q, k, v = heads(3, 2, 3)
     for function, arrays in (

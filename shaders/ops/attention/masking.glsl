@@ -59,6 +59,9 @@ float score_of(float product, RowTerms terms, int key_index, bool masked) {
     if (offsets_each_score()) score += terms.offset;
     score = score_mod(score, terms.row, key_index);
     if (HAS_SOFTCAP) {
+#ifdef SCORE_MOD
+        hidden = hidden || score < LOWEST;  // the cap would make −∞ finite
+#endif
         precise float capped = SOFTCAP == LOW_SOFTCAP ? low_softcapped(score) : softcapped(score, p.softcap);
         score = capped;
     }

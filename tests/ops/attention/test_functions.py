@@ -116,7 +116,17 @@ def test_scores_that_rise_or_fall_from_tile_to_tile(device, fused, slope):
 
 
 @pytest.mark.once
-@pytest.mark.kompute
+def test_a_score_of_minus_infinity_hides_its_key_under_a_softcap(device, fused):
+    q, k, v = qkv(1, 2, 1, 9, 170)
+    visible = (np.arange(170) % 50 != 7) & (np.arange(9)[:, None] != 3)
+    options = {"softcap": 1.0, "score_mod": lambda s, b, h, q, kv: np.where((kv % 50 != 7) & (q != 3), s, -np.inf)}
+    want = reference.attention(q, k, v, softcap=1.0, mask=visible)
+    assert_close(run(device, fused, q, k, v, **options)[0], want)
+    assert_close(reference.attention(q, k, v, **options), want, np.float32)
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("vulkan_only")  # Kompute has a pipeline for each set of buffers
 def test_new_values_and_sizes_of_tables_need_no_pipeline(device):
     arrays = qkv(2, 4, 2, 45, 170)
 

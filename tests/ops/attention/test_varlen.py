@@ -18,6 +18,7 @@ from attention_cases import (
     qkv,
     refused,
 )
+from attention_cases import check as check_attention
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -268,4 +269,16 @@ def test_attention_deals_out_the_keys_of_ragged_items(make_device, monkeypatch, 
     want, want_lse = reference.attention(q, k, v, **options, return_lse=True)
     assert_close(got, want)
     np.testing.assert_allclose(lse, want_lse, rtol=1e-5, atol=2e-5)
+    assert "work_list" in kernels_in(profile)
+
+
+@pytest.mark.once
+def test_ragged_items_that_are_cut_along_their_queries(make_device, monkeypatch):
+    """A part then has more sequences than its queries divided by their length, and the list must hold them all."""
+    device, kv_lens = make_device(limits={"buffer_range": 131072}), [30, 17_000, 0, 700, *range(1, 37)]
+    monkeypatch.setattr(device, "capabilities", dataclasses.replace(device.capabilities, compute_units=4))
+    q = normal(40, 1, 4, 8, dtype=FP16)
+    k, v = (np.broadcast_to(array, (40, 1, 17_000, 8)) for array in qkv(1, 1, 1, 4, 17_000)[1:])
+    with device.profile() as profile:
+        check_attention(device, "decode", q, k, v, kv_lens=kv_lens, bias=normal(4, 17_000))
     assert "work_list" in kernels_in(profile)

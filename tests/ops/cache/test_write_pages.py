@@ -79,6 +79,13 @@ def test_a_replay_writes_new_tokens_to_new_slots_and_attention_reads_them(device
 
 
 @pytest.mark.once
+def test_one_pool_of_latents_is_written_as_its_two_ranges_of_columns(device):
+    pool, latents = vkattn.zeros((2, 1, 4, 8), device=device), normal(8, 1, 8)
+    vkattn.write_pages(pool[..., :6], pool[..., 6:], latents[..., :6], latents[..., 6:], np.arange(8))
+    assert np.array_equal(pool.numpy().reshape(8, 1, 8), latents)
+
+
+@pytest.mark.once
 def test_pools_may_be_any_views(device):
     pools = Pools(device, dims=(6, 6))
     old, (k, v), slots = [each.numpy() for each in pools.tensors], pools.tokens(3), [9, 0, 19]

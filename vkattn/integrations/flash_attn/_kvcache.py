@@ -80,6 +80,8 @@ def flash_attn_with_kvcache(
 
         query = to_device(queries, device)
         if new:
+            with_axes("q", query, "batch", "queries", "heads", new[0].shape[3])
+            attention(query[:, :0], **keys(), **options)  # runs nothing, but raises before the caches are written
             positions = lengths[:, None] + np.arange(count)
             if rotary_cos is not None:
                 rotary = _Rotary(device, rotary_cos, rotary_sin, interleaved, cache.capacity)

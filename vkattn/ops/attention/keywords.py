@@ -33,7 +33,7 @@ _ADVICE = {
 }
 _DENSE = "packed sequences take no dense mask or bias; pass mask_mod or score_mod"
 _PACKED_ADVICE = _ADVICE | dict.fromkeys(("mask", "bias", "attn_mask", "attention_mask"), _DENSE)
-_PACKED_ADVICE |= {"max_seqlen_q": "leave it out", "cu_seqlens": "pass cu_seqlens_q"}
+_PACKED_ADVICE |= dict.fromkeys(("max_seqlen_q", "cu_seqlens"), "leave it out")
 
 
 def refuse_keywords(function: str, names: Iterable[str]) -> NoReturn:

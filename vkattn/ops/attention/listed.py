@@ -31,7 +31,9 @@ class _Part:
         assert call.packing is not None
         self.call, self.packing, self.tiling, self.pieces, self.lengths = call, call.packing, tiling, pieces, lengths
         self.items, self.heads, self.queries, self.value_dim = call.out.shape
-        self.sequences = self.items if self.packing.q_starts is None else self.packing.sequences
+        self.sequences = self.packing.sequences
+        if self.packing.q_starts is None:  # a cut shortens every item, and not just the outer two
+            self.sequences, lengths = self.items, range(self.queries, self.queries + 1)
         self.kv_heads = call.k.shape[1]
         self.slices = ceil_div(self.value_dim, tiling.columns)
         self.reach = costs.keys_in_reach(call, tiling, pieces[0].keys)
