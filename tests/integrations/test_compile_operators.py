@@ -109,6 +109,8 @@ def test_attention_in_its_forms():
         q, k, v = x, x.flip(0), x.sin()
         sdpa = F.scaled_dot_product_attention
         fused = sdpa(q[:, :, :3], k, v, is_causal=True), sdpa(q * 0.3, k[:, :2], v[:, :2], seen, enable_gqa=True)
+        shared = (x * 0.5).transpose(1, 2)
+        fused += (sdpa(shared, shared, shared),)
         unfused = sdpa(q[0], k[0], v[0, ..., :4], bias[0]), sdpa(q[:, None], k[:, None], v[:, None], seen[:, None])
         scores = ((q @ k.mT + bias) / 3).masked_fill(~seen, torch.finfo().min) + bias[0, 0, 0]
         mild = (k @ q.mT).masked_fill(~seen, -1e4).softmax(-1) @ v
