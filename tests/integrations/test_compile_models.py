@@ -35,7 +35,7 @@ def vit():
 
 
 def whisper():
-    """Its 1,500 positions take lavapipe a minute, so it gets the first 50."""
+    """It gets the first 50 of its 1,500 positions, which take lavapipe seconds for each call."""
     encoder = pretrained("AutoModel", "openai/whisper-tiny").encoder
     encoder.embed_positions = torch.nn.Embedding.from_pretrained(encoder.embed_positions.weight[:50])
     encoder.config.max_source_positions = 50
