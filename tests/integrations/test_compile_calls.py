@@ -77,6 +77,26 @@ def test_a_weight_that_changes_is_uploaded_again(change):
 
 
 @once
+def test_new_data_at_the_address_of_the_old_is_uploaded():
+    layer, x, memory = nn.Linear(32, 32), torch.randn(5, 32), torch.randn(32, 32).numpy()
+    function = compiled(layer)
+    for column in range(3):
+        memory[1, column] += 5
+        layer.weight.data = torch.from_numpy(memory)
+        assert_same(function(x), layer(x))
+
+
+@once
+def test_a_write_that_pytorch_does_not_count_can_be_announced():
+    table, ids = nn.Embedding(100, 8), torch.arange(100)
+    function = compiled(table)
+    function(ids)
+    table.weight.data[7] = 1
+    torch.autograd.graph.increment_version(table.weight)
+    assert_same(function(ids), table.weight, 0)
+
+
+@once
 def test_a_model_of_inference_mode_and_a_buffer_that_it_writes():
     class Accumulator(nn.Module):
         def __init__(self):
@@ -238,6 +258,21 @@ def test_with_gradients_on_the_forward_pass_is_the_same_and_training_raises():
         for each in (result, written):
             with pytest.raises(vkattn.UnsupportedError, match="no backward pass: vkattn is for inference"):
                 each.sum().backward()
+
+
+@once
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch calls it for its first dual tensor
+def test_every_way_of_asking_for_a_gradient_raises():
+    model, x = mlp(), torch.randn(5, 32)
+    with torch.enable_grad():
+        for wanted in (x.requires_grad_(), *model.parameters()):
+            with pytest.raises(vkattn.UnsupportedError, match="no backward pass"):
+                compiled(model)(x).sum().backward(inputs=[wanted])
+    for transform in (torch.func.grad, torch.func.jacrev):
+        with pytest.raises(vkattn.UnsupportedError, match="no backward pass"):
+            compiled(transform(lambda x: model(x).square().sum()))(x.detach())
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(vkattn.UnsupportedError, match="no forward-mode"):
+        compiled(model)(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
 
 
 @once

@@ -63,6 +63,21 @@ def test_reductions_and_norms():
     check(function, *norms)
 
 
+def test_casts_that_round_are_not_fused_away():
+    def function(x, weight):
+        casts = (torch.int64, torch.bool, torch.float8_e4m3fn, torch.bfloat16)
+        norms = [F.rms_norm(x, [8], eps=1e-6).to(dtype).float() * weight for dtype in casts]
+        one = torch.full((), -1e9).bool().float()
+        return norms, torch.where(x[..., :6] > 0, x @ x.mT, one).softmax(-1) @ x
+
+    inputs = torch.randn(2, 6, 8), torch.randn(8)
+    assert_same(compiled(function)(*inputs), function(*inputs))
+
+
+def test_any_over_no_axis_keeps_its_input():
+    check(lambda x: [(x > 0).any(dim=())], cpu={"aten.any"})
+
+
 def test_convolutions():
     def function(x, line, volume, *planes):
         return F.gelu(line(x[0])), volume(x[:, None]), *(plane(x) for plane in planes)

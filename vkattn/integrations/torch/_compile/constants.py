@@ -41,6 +41,8 @@ class Watch:
     def __init__(self, weights: Sequence[Any]) -> None:
         self._counted = [not weight.is_inference() for weight in weights]
         self._state = self._state_of(weights)
+        # A new `.data` may get the address of one that was freed.
+        self._storages = [weakref.ref(weight.untyped_storage()) for weight in weights]
         sampled = [_sampled_addresses(weight) for weight in weights]
         addresses = np.concatenate([np.empty(0, np.intp), *sampled])
         lowest, highest = (int(addresses.min()), int(addresses.max())) if addresses.size else (0, 0)
@@ -59,7 +61,9 @@ class Watch:
 
     def is_current(self, weights: Sequence[Any]) -> bool:
         """The memory is read only once it is certain that the weights still own it."""
-        return self._state_of(weights) == self._state and self._memory.take(self._offsets).tobytes() == self._samples
+        if self._state_of(weights) != self._state or any(storage() is None for storage in self._storages):
+            return False
+        return bool(self._memory.take(self._offsets).tobytes() == self._samples)
 
 
 def _sampled_addresses(weight: Any) -> HostArray:
@@ -77,7 +81,8 @@ def _sampled_addresses(weight: Any) -> HostArray:
 def _fingerprint(weight: Any, samples: bytes) -> bytes:
     version = None if weight.is_inference() else weight._version
     layout = (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype)
-    return _digest(_serials.setdefault(weight, next(_counter)), version, layout, samples)
+    serials = [_serials.setdefault(each, next(_counter)) for each in (weight, weight.untyped_storage())]
+    return _digest(serials, version, layout, samples)
 
 
 def _digest(*parts: object) -> bytes:

@@ -106,7 +106,7 @@ def _rms_norm(node: Node) -> None:
         if (found := _rms_operands(x, other)) and spec(found[0]).dtype == spec(node).dtype:
             replace(node, operators.normalize_rms, found[0], None, found[1])
             return
-        norm = source(x, CASTS, sole_use=True)
+        norm = x.args[0] if is_call(x, *CASTS) and len(x.users) == 1 else x  # a second cast would be there to round
         if is_call(norm, operators.normalize_rms) and norm.args[1] is None and len(norm.users) == 1:
             rows = norm.args[0]
             if is_call(rows, *CASTS) and spec(rows).dtype == torch.float32 and is_float(rows.args[0]):

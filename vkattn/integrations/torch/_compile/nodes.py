@@ -156,9 +156,9 @@ def arguments(node: Node) -> dict[str, Any]:
     return {each.name: each.default_value for each in schema} | given | dict(node.kwargs)
 
 
-def source(node: Node, through: Iterable[Any], *, sole_use: bool = False) -> Node:
-    """What `node` is made from by a chain of such operators. With `sole_use`, nothing else uses a link of it."""
-    while is_call(node, *through) and not (sole_use and len(node.users) > 1):
+def source(node: Node, through: Iterable[Any]) -> Node:
+    """What `node` is made from by a chain of such operators. It ends at a cast to anything but the device's floats."""
+    while is_call(node, *through) and (node.target not in CASTS or is_float(node)):
         node = node.args[0]
     return node
 

@@ -12,6 +12,7 @@ from vkattn.integrations.torch._compile.nodes import (
     DTYPES,
     SLICES,
     VIEWS,
+    arguments,
     aten,
     fits_device,
     has_effects,
@@ -63,6 +64,8 @@ def _why_on_host(node: Node, device: Device) -> str | None:
         return "its axis is too long"
     if node.target in REDUCTIONS and (spec(node).dtype == torch.bool) != (spec(node.args[0]).dtype == torch.bool):
         return "it mixes floats and bools"
+    if node.target is aten.any.dims and arguments(node)["dim"] == []:  # for a sum, that means all axes
+        return "it reduces no axis"
     if node.target in SLICES and not on_device(source(node, VIEWS)):
         return _BESIDE_HOST_WORK
     return None
