@@ -144,6 +144,15 @@ def test_attention_in_its_forms():
     check(function, rest=[seen, torch.randn(1, 4, 6, 6)])
 
 
+def test_attention_by_baddbmm_in_16_bits():
+    def function(q, k, v, bias):
+        return torch.baddbmm(bias, q, k.mT, alpha=0.3).softmax(-1) @ v
+
+    inputs = *torch.randn(3, 4, 6, 8).half(), torch.randn(4, 6, 6).half()
+    assert_same(compiled(function)(*inputs), function(*inputs), 2e-3)
+    assert on_cpu(function, *inputs) == set()
+
+
 def test_what_only_resembles_attention_stays_on_the_cpu():
     def function(x):
         weights = (x @ x.mT).softmax(-1)

@@ -67,6 +67,8 @@ def find_written_attention(node: Node) -> None:
         return
     product, steps = found
     q, transposed = product.args
+    if all(_is_widened(each, spec(v).dtype) for each in product.args):  # as `baddbmm` does to 16-bit arrays
+        q, transposed = q.args[0], transposed.args[0]
     steps, softcap = _without_softcap(steps)
     if any(step.target is aten.tanh.default for step, _ in steps):
         return
@@ -93,6 +95,12 @@ def _suit(*arrays: Node) -> bool:
     widths = [spec(array).shape[-1] for array in arrays] if is_float(*arrays) else [math.inf]
     fits = all(not isinstance(width, int | float) or width <= _MOST_HEAD_SIZE for width in widths)
     return fits and len({spec(array).dtype for array in arrays}) == 1
+
+
+def _is_widened(node: Node, dtype: Any) -> bool:
+    """From `dtype` to fp32, which the device's attention sums in anyway."""
+    is_cast = is_call(node, *CASTS) and is_float(node, node.args[0])
+    return is_cast and (spec(node.args[0]).dtype, spec(node).dtype) == (dtype, torch.float32)
 
 
 def _sole_source(node: Node) -> Node:
