@@ -76,7 +76,7 @@ def test_a_replay_reads_the_mask_anew(device):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("limits", [{"buffer_range": 32768}, {"workgroup_count": (3, 99, 1)}], ids=str)
+@pytest.mark.parametrize("limits", [{"buffer_range": 2**18}, {"workgroup_count": (3, 99, 1)}], ids=str)
 def test_in_parts(make_device, limits):
     check_classified(make_device(limits=limits), "portable", *qkv(2, 3, 1, QUERIES, KEYS), mask=bands())
 
