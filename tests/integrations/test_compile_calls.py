@@ -21,9 +21,8 @@ def mlp(width=32):
 
 @once
 def test_the_entry_point_needs_no_import(tmp_path, run_python):
-    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[2] / "pyproject.toml").read_text())[
-        "project"
-    ]
+    tomllib = pytest.importorskip("tomllib")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     (installed := tmp_path / "vkattn-0.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: vkattn\nVersion: 0\n")
     target = project["entry-points"]["torch_dynamo_backends"]["vkattn"]
