@@ -16,7 +16,7 @@ _FUSED = (
 
 
 def _with_score_mod(variant: Variant) -> Variant:
-    """Inlined by spirv-opt, the program keeps NVIDIA's driver from unrolling the softmax, which is 10 times slower."""
+    """Inlined by spirv-opt, the program makes the kernel 10 times slower on NVIDIA's driver."""
     defines = {**variant.defines, "SCORE_MOD": 1}
     return replace(variant, name=f"{variant.name}.score_mod", defines=defines, outlined=("run_program",))
 
