@@ -23,7 +23,8 @@ def without_slow_repeats(device, only):
     formats = {"linear matvec": ("Q4_K", "F32"), "linear matvec_subgroups": ("Q6_K", "F16"), "linear auto": ()}
     formats |= {"linear tiled": ("Q5_K", "Q5_K, split rows", "Q5_1"), "linear coopmat_shared": ("Q8_0",)}
     kept = formats | {"attention coopmat": ("float16, options",), "KVCache": ("float32", "float16, layers with RoPE")}
-    kept |= {"attention portable": ("float32, options", "q8_0 cache"), "attention decode": ("float32, pages",)}
+    kept |= {"attention portable": ("float32, options", "q8_0 cache")}
+    kept |= {"attention decode": ("float32, pages", "float32, documents", "float32, packed, functions")}
     kept |= dict.fromkeys(["qk_cross_pack4", "qkv_cross_pack4"], ("fp32, buffer",))
     return [case for case in cases_for(device, only) if case.variant in kept.get(case.kernel, [case.variant])]
 
