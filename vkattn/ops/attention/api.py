@@ -170,10 +170,15 @@ def run_checked(
     kernel: str,
     device: DeviceLike | None,
 ) -> Any:
-    """The rest of a call, once q, k, v (in "bhsd" order), `options` and `kernel` are checked. `like` is q as given."""
+    """The rest of a call, once q, k, v (in "bhsd" order), `options` and `kernel` are checked. `like` is q as given.
+
+    Packed sequences are one item in layout "bshd", and their results have no axis of items.
+    """
     return_lse = flag("return_lse", return_lse)
     batch, heads, queries, _ = q.shape
-    shape = (batch, heads, queries, value_dim) if layout == "bhsd" else (batch, queries, heads, value_dim)
+    is_packed = options.sequences is not None
+    items = () if is_packed else (batch,)
+    shape = (*items, heads, queries, value_dim) if layout == "bhsd" else (*items, queries, heads, value_dim)
     device = result_device(device, {"q": q, "k": k, "v": v, **options.arrays()}, out, shape, q.dtype, like="q")
     if return_lse:
         refuse_host_result_in_capture(device, "q", like)
@@ -182,11 +187,13 @@ def run_checked(
 
     with device.operation():
         result = result_tensor(out, device, shape, device_dtype(q.dtype))
-        lse = Tensor.empty(device, (batch, heads, queries), FLOAT32) if return_lse else None
+        lse = Tensor.empty(device, (*items, heads, queries), FLOAT32) if return_lse else None
         if 0 not in shape:
             q_on, k_on, v_on = resident_qkv(q, k, v, device)
-            target = result if layout == "bhsd" else result.permute(0, 2, 1, 3)
-            routing.run(options.call(q_on, k_on, v_on, target, lse, keys), str(kernel))
+            target = result[None] if is_packed else result
+            target = target if layout == "bhsd" else target.permute(0, 2, 1, 3)
+            lse_target = lse[None] if is_packed and lse is not None else lse
+            routing.run(options.call(q_on, k_on, v_on, target, lse_target, keys), str(kernel))
         answer = deliver(result, like, q.dtype, out)
         return answer if lse is None else (answer, deliver(lse, like))
 

@@ -1,7 +1,7 @@
 """Checks attention's options against the shape of its scores, and puts them on the device."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,29 @@ from vkattn.core.copy import dense
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import BOOL, FLOAT32, FLOAT32_MAX, HOST_FLOATS, INT32, DType
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.call import AttentionCall, Packing
 from vkattn.ops.attention.functions import Traced, on_device
 from vkattn.runtime.device import Device
 
 _LEAST_SOFTCAP = 2.0**-120  # that the shaders can divide by; scores this small all weigh the same
+
+
+class Sequences(NamedTuple):
+    """The checked starts of packed sequences, which may still be on the host."""
+
+    q_starts: Array
+    key_starts: Array | None  # None with pages
+    likely_keys: int
+
+    def packing(self, device: Device, tokens: int) -> Packing:
+        lengths = range(1, tokens + 1)
+        if isinstance(self.q_starts, np.ndarray):
+            known = np.diff(self.q_starts)
+            lengths = range(int(known[known > 0].min()), int(known.max()) + 1)
+        q_starts = key_starts = _table(self.q_starts, device, "cu_seqlens_q", INT32)
+        if self.key_starts is not self.q_starts:
+            key_starts = _table(self.key_starts, device, "cu_seqlens_k", INT32)
+        return Packing(q_starts, key_starts, self.q_starts.size - 1, tokens, lengths, self.likely_keys)
 
 
 @dataclass(slots=True)
@@ -44,10 +62,12 @@ class Options:
     functions: Traced
     block_table: Array | None = None
     key_reference: Tensor | None = None
+    sequences: Sequences | None = None
 
     def arrays(self) -> dict[str, object]:
         names = ("mask", "bias", "q_offset", "kv_lens", "sinks", "alibi_slopes", "block_table")
-        return {name: getattr(self, name) for name in names} | self.functions.arrays()
+        starts = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), self.sequences or (), strict=False))
+        return starts | {name: getattr(self, name) for name in names} | self.functions.arrays()
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, keys: int) -> AttentionCall:
         device, scores = q.device, (*q.shape[:3], keys)
@@ -56,9 +76,6 @@ class Options:
             if isinstance(array, np.ndarray):
                 array = saturated(unexpanded(array, dense_rows=False))
             return None if array is None else resident(array, device, name, dense_rows=False).broadcast_to(scores)
-
-        def table(array: Array | None, name: str, dtype: DType) -> Tensor | None:
-            return small_table(array, device, name, dtype)
 
         return AttentionCall(
             device,
@@ -71,20 +88,21 @@ class Options:
             term(self.mask, "mask"),
             term(self.bias, "bias"),
             self.causal,
-            self.q_offset if isinstance(self.q_offset, int) else table(self.q_offset, "q_offset", INT32),
-            table(self.kv_lens, "kv_lens", INT32),
+            self.q_offset if isinstance(self.q_offset, int) else _table(self.q_offset, device, "q_offset", INT32),
+            _table(self.kv_lens, device, "kv_lens", INT32),
             self.window,
             self.softcap,
-            table(self.sinks, "sinks", FLOAT32),
-            table(self.alibi_slopes, "alibi_slopes", FLOAT32),
-            table(self.block_table, "block_table", INT32),
+            _table(self.sinks, device, "sinks", FLOAT32),
+            _table(self.alibi_slopes, device, "alibi_slopes", FLOAT32),
+            _table(self.block_table, device, "block_table", INT32),
             self.key_reference,
             on_device(self.functions.score_mod, device),
             on_device(self.functions.mask_mod, device),
+            None if self.sequences is None else self.sequences.packing(device, q.shape[2]),
         )
 
 
-def small_table(array: Array | None, device: Device, name: str, dtype: DType) -> Tensor | None:
+def _table(array: Array | None, device: Device, name: str, dtype: DType) -> Tensor | None:
     if isinstance(array, np.ndarray):
         return upload(saturated(array).astype(dtype), device, name)
     return None if array is None else dense(array, dtype)

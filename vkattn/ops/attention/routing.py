@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from vkattn import reference
 from vkattn.core import matrix_order, tuning
 from vkattn.core.arrays import upload
 from vkattn.core.choosing import Candidate, Chooser
+from vkattn.core.expressions.program import Program
 from vkattn.core.matrices import matrix_shape
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, DType
@@ -28,8 +29,8 @@ _MOST_CANDIDATES = 8
 
 class _Problem(NamedTuple):
     routes: tuple[tuple[str, Heads], ...]  # in the order to try
-    options: Hashable = ()  # which are in use
-    has_score_mod: bool = False
+    options: tuple[bool, ...] = ()  # which are in use
+    score_mod: Program | None = None
 
 
 def run(call: AttentionCall, kernel: str) -> None:
@@ -69,7 +70,7 @@ def _choose(call: AttentionCall, kernel: str, route: str, queries: int, run: Cal
     options = tuple(term is not None for term in (*terms, call.mask_mod, call.packing))
     score_mod = None if call.score_mod is None else call.score_mod.program
     routes = _routes(call.q, call.k, call.out.shape[3], queries, route)
-    problem = _Problem(routes, (*options, score_mod), score_mod is not None)
+    problem = _Problem(routes, options, score_mod)
     _CHOOSER.run(call.device, problem, kernel, run)
 
 
@@ -95,11 +96,11 @@ def _offer(device: Device, problem: _Problem, kernel: str) -> Iterator[Candidate
         sizes = f"D {heads.head_dim}, Dv {heads.value_dim}, {heads.rows} rows"
         key = f"attention {route}: {heads.q_dtype.name} on {heads.kv_dtype.name}, {sizes}"
         for tiling in _tilings(device, route, heads):
-            if problem.has_score_mod and not tiling.takes_score_mod:
+            if problem.score_mod is not None and not tiling.takes_score_mod:
                 continue
             family = tiling.shader + (" (any fragment layout)" if tiling.relayouts_fragments else "")
             check = None if route == "portable" else functools.partial(_self_test, device, route, heads, tiling)
-            yield Candidate(tiling, key, tiling.constants, family, check, problem.options)
+            yield Candidate(tiling, key, tiling.constants, family, check, (problem.options, problem.score_mod))
 
 
 def _why_none(device: Device, problem: _Problem, kernel: str) -> str:

@@ -5,33 +5,13 @@ from typing import Any
 import numpy as np
 
 from vkattn.core import prepared
-from vkattn.core.arguments import (
-    check_size,
-    flag,
-    float_array,
-    head_major,
-    integer,
-    integer_array,
-    one_of,
-    result_device,
-)
-from vkattn.core.arrays import (
-    Array,
-    ArrayLike,
-    DeviceLike,
-    deliver,
-    refuse_host_result_in_capture,
-    resident_qkv,
-    result_tensor,
-)
+from vkattn.core.arguments import float_array, head_major, integer, integer_array, one_of
+from vkattn.core.arrays import Array, ArrayLike, DeviceLike
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
-from vkattn.dtypes import FLOAT32, INT32, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
-from vkattn.ops.attention import routing
-from vkattn.ops.attention.api import is_fused
-from vkattn.ops.attention.arguments import check_options, small_table
-from vkattn.ops.attention.call import Packing
+from vkattn.ops.attention.api import is_fused, run_checked
+from vkattn.ops.attention.arguments import Sequences, check_options
 from vkattn.ops.attention.functions import Traced, UserFunction, traced
 from vkattn.ops.attention.keywords import refuse_keywords
 from vkattn.ops.attention.shapes import check_pages, check_qkv, check_table
@@ -124,7 +104,6 @@ def _varlen(
 ) -> Any:
     like, paged = q, block_table is not None
     one_of("layout", layout, ("bhsd", "bshd"))
-    return_lse = flag("return_lse", return_lse)
     given = [float_array(name, value) for name, value in (("q", q), ("k", k), ("v", v))]
     q = _as_one_item(given[0], "q")
     k, v = (
@@ -154,29 +133,8 @@ def _varlen(
     options.block_table = table
     if isinstance(table, np.ndarray):
         check_pages(table, options.kv_lens, k.shape)
-    likely_keys = _likely_keys(max_seqlen_k, key_starts, options.kv_lens, keys)
-
-    shape = (tokens, heads, v.shape[3])
-    inputs = {"q": q, "k": k, "v": v, "cu_seqlens_q": q_starts, "cu_seqlens_k": key_starts, **options.arrays()}
-    device = result_device(device, inputs, out, shape, q.dtype, like="q")
-    if return_lse:
-        refuse_host_result_in_capture(device, "q", like)
-    for name, array in (("q", q), ("k", k), ("v", v)):
-        check_size(name, array, device)
-
-    with device.operation():
-        result = result_tensor(out, device, shape, device_dtype(q.dtype))
-        lse = Tensor.empty(device, (heads, tokens), FLOAT32) if return_lse else None
-        if 0 not in shape:
-            q_on, k_on, v_on = resident_qkv(q, k, v, device)
-            target = result[None].swapaxes(1, 2)
-            call = options.call(q_on, k_on, v_on, target, None if lse is None else lse[None], keys)
-            starts = small_table(q_starts, device, "cu_seqlens_q", INT32)
-            key_rows = starts if key_starts is q_starts else small_table(key_starts, device, "cu_seqlens_k", INT32)
-            call.packing = Packing(starts, key_rows, sequences, tokens, _query_lengths(q_starts, tokens), likely_keys)
-            routing.run(call, str(kernel))
-        answer = deliver(result, like, q.dtype, out)
-        return answer if lse is None else (answer, deliver(lse, like))
+    options.sequences = Sequences(q_starts, key_starts, _likely_keys(max_seqlen_k, key_starts, options.kv_lens, keys))
+    return run_checked(like, q, k, v, v.shape[3], keys, options, "bshd", return_lse, out, kernel, device)
 
 
 _guarded_varlen = torch_guarded(_varlen, "attention_varlen")
@@ -239,11 +197,3 @@ def _likely_keys(hint: int | None, key_starts: Array | None, kv_lens: Array | No
             raise InvalidArgumentError(f"kv_lens[{at}] is {kv_lens[at]}, but that sequence has {packed[at]} rows of k")
         keys = int(packed.max(initial=0))
     return int(kv_lens.max(initial=0)) if isinstance(kv_lens, np.ndarray) else keys
-
-
-def _query_lengths(q_starts: Array, tokens: int) -> range:
-    """What the sequences that have any queries may have."""
-    if isinstance(q_starts, Tensor):
-        return range(1, tokens + 1)
-    lengths = np.diff(q_starts)
-    return range(int(lengths[lengths > 0].min()), int(lengths.max()) + 1)
