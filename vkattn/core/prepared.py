@@ -62,6 +62,17 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
     return result
 
 
+def remembered(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
+    """`function(first, *rest)`, as a prepared call if its result is a `Tensor` like `first`.
+
+    `function` is `torch_guarded`, and its caller is not, so that a repeated call pays nothing for the guard.
+    """
+    if not isinstance(first, Tensor):
+        return function(first, *rest)
+    with first.device.operation():
+        return call(first.device, function, first, *rest)
+
+
 def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Hashable:
     """None unless each argument is a constant, `device`, its tensor or a tuple of them. Fills `buffers`."""
     parts: list[object] = []

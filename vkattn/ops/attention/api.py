@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.core import prepared
 from vkattn.core.arguments import check_size, flag, float_array, head_major, one_of, result_device
 from vkattn.core.arrays import (
     Array,
@@ -15,6 +14,7 @@ from vkattn.core.arrays import (
     resident_qkv,
     result_tensor,
 )
+from vkattn.core.prepared import remembered
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32, device_dtype
@@ -91,9 +91,8 @@ def attention(
         refuse_keywords("attention", unknown)
     arrays = (q, k, v, mask, bias, q_offset, kv_lens, sinks, alibi_slopes, block_table, out)
     settings = (causal, scale, window, softcap, layout, return_lse, kernel, device, traced(score_mod, mask_mod))
-    if is_fused(kernel) and isinstance(q, Tensor):
-        with q.device.operation():
-            return prepared.call(q.device, _guarded_attention, *arrays, *settings)
+    if is_fused(kernel):
+        return remembered(_guarded_attention, *arrays, *settings)
     return _guarded_attention(*arrays, *settings)
 
 

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from vkattn.core import prepared
 from vkattn.core.arguments import float_array, head_major, integer, integer_array, one_of
 from vkattn.core.arrays import Array, ArrayLike, DeviceLike
-from vkattn.core.tensor import Tensor
+from vkattn.core.prepared import remembered
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.api import is_fused, run_checked
@@ -72,11 +71,7 @@ def attention_varlen(
         raise UnsupportedError(f'kernel="{kernel}" does not support packed sequences; use kernel="auto"')
     arrays = (q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, kv_lens, q_offset, sinks, alibi_slopes, out)
     settings = (max_seqlen_k, causal, scale, window, softcap, layout, return_lse, kernel, device)
-    functions = traced(score_mod, mask_mod)
-    if isinstance(q, Tensor):
-        with q.device.operation():
-            return prepared.call(q.device, _guarded_varlen, *arrays, *settings, functions)
-    return _guarded_varlen(*arrays, *settings, functions)
+    return remembered(_guarded_varlen, *arrays, *settings, traced(score_mod, mask_mod))
 
 
 def _varlen(

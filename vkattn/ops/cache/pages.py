@@ -5,13 +5,14 @@ from vkattn.core.arguments import check_size, float_array, head_major
 from vkattn.core.arrays import Array, ArrayLike, common_device, has_dense_rows, resident
 from vkattn.core.copy import copy
 from vkattn.core.launch import launch, row_strides, specialize
+from vkattn.core.prepared import remembered
 from vkattn.core.splitting import Axes, Part, split
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FORMATS
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
-from vkattn.ops.layers.call import bounded_integers, integer_rows, remembered
+from vkattn.ops.layers.call import bounded_integers, integer_rows
 from vkattn.ops.layers.plan import most_invocations, workgroup_threads
 from vkattn.ops.layers.rows import width_for
 

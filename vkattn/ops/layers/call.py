@@ -1,28 +1,15 @@
 """What the public functions of the layers share: remembering a call, and delivering its result."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
-from vkattn.core import prepared
 from vkattn.core.arguments import integer_array, result_device
 from vkattn.core.arrays import Array, ArrayLike, DeviceLike, deliver, resident, result_tensor, unexpanded
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.dtypes import INT32, DType, device_dtype
 from vkattn.errors import InvalidArgumentError
 from vkattn.runtime.device import Device
-
-
-def remembered(function: Callable[..., Any], first: ArrayLike, *rest: Any) -> Any:
-    """`function(first, *rest)`, as a prepared call if its result is a `Tensor` like `first`.
-
-    `function` is `torch_guarded`, and its caller is not, so that a repeated call pays nothing for the guard.
-    """
-    if not isinstance(first, Tensor):
-        return function(first, *rest)
-    with first.device.operation():
-        return prepared.call(first.device, function, first, *rest)
 
 
 def produce(

@@ -6,6 +6,7 @@ from vkattn.compiler.module import Scalar
 from vkattn.core.arguments import float_array
 from vkattn.core.arrays import Array, ArrayLike, DeviceLike, has_dense_rows, resident
 from vkattn.core.launch import specialize
+from vkattn.core.prepared import remembered
 from vkattn.core.splitting import Part, split
 from vkattn.core.tensor import Shape, Tensor
 from vkattn.core.torch_calls import torch_guarded
@@ -13,7 +14,7 @@ from vkattn.dtypes import FLOAT32, FORMATS, DType
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
-from vkattn.ops.layers.call import bounded_integers, integer_rows, produce, remembered
+from vkattn.ops.layers.call import bounded_integers, integer_rows, produce
 from vkattn.ops.layers.rows import launch_rows, width_for
 from vkattn.ops.linear.formats import GROUP
 from vkattn.ops.linear.weight import QuantizedWeight

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from vkattn.core.arguments import float_array, number
 from vkattn.core.arrays import Array, ArrayLike, DeviceLike, resident
 from vkattn.core.launch import specialize
+from vkattn.core.prepared import remembered
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32, FORMATS, NO_FORMAT
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
-from vkattn.ops.layers.call import produce, remembered
+from vkattn.ops.layers.call import produce
 from vkattn.ops.layers.rows import launch_rows, width_for
 
 _WHOLE, _MEASURE, _APPLY = range(3)  # the shader's PASS

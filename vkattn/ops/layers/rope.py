@@ -7,13 +7,14 @@ import numpy as np
 from vkattn.core.arguments import flag, float_array, number, one_of
 from vkattn.core.arrays import Array, ArrayLike, DeviceLike, resident, upload
 from vkattn.core.launch import specialize
+from vkattn.core.prepared import remembered
 from vkattn.core.tensor import Tensor
 from vkattn.core.torch_calls import torch_guarded
 from vkattn.dtypes import FLOAT32_MAX, FLOAT64, FORMATS, NO_FORMAT, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ops.layers import plan
-from vkattn.ops.layers.call import bounded_integers, integer_rows, produce, remembered
+from vkattn.ops.layers.call import bounded_integers, integer_rows, produce
 from vkattn.ops.layers.rows import launch_rows, width_for
 
 _INVERSE_TWO_PI = 0x28BE60DB_9391054A_7F09D5F4_7D4D3770_36D8A566_4F10E410_7F9458EA_F7AEF158  # times 2^256
