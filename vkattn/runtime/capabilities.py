@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from vkattn.runtime.vendors import Vendor, vendor_of
+
 DeviceType = Literal["discrete", "integrated", "virtual", "software", "other"]
-NVIDIA = 0x10DE  # its vendor_id
 
 # Each is set from feature bits, never from an extension's name, and only if the back end has enabled it.
 FEATURES = frozenset(
@@ -89,6 +90,10 @@ class Capabilities:
     limits: Limits
 
     @property
+    def vendor(self) -> Vendor:
+        return vendor_of(self.vendor_id, self.name)
+
+    @property
     def has_native_halves(self) -> bool:
         """Whether the driver's own fp16 conversions are known to round to nearest and to keep subnormals."""
-        return self.vendor_id == NVIDIA
+        return self.vendor.native_halves

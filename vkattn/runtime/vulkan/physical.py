@@ -5,7 +5,8 @@ import os
 from typing import Literal
 
 from vkattn.errors import NoDeviceError
-from vkattn.runtime.capabilities import NVIDIA, Capabilities, DeviceType, Limits, MatrixShape
+from vkattn.runtime.capabilities import Capabilities, DeviceType, Limits, MatrixShape
+from vkattn.runtime.vendors import vendor_of
 from vkattn.runtime.vulkan.api import INSTALL_ADVICE, CData, enumerate_all, ffi, text, vk
 from vkattn.runtime.vulkan.features import NEEDED_BITS, STRUCTS, FeatureChain
 from vkattn.runtime.vulkan.instance import API_VERSION, instance
@@ -53,6 +54,7 @@ class PhysicalDevice:
     def __init__(self, handle: CData, properties: CData) -> None:
         self.handle = handle
         self.properties = properties
+        self.vendor = vendor_of(properties.vendorID, text(properties.deviceName))
         self.calls = calls = instance().calls
         self.api_version = min(_version(properties.apiVersion), API_VERSION)
         listed = enumerate_all(calls.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, ffi.NULL)
@@ -166,7 +168,7 @@ class PhysicalDevice:
         memory_bytes = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
         largest_buffer = self._query("Maintenance4Properties", "VK_KHR_maintenance4", (1, 3)).maxBufferSize
         largest_allocation = self._query("Maintenance3Properties").maxMemoryAllocationSize
-        if self.properties.vendorID == NVIDIA:  # it reports 4 GiB and grants more; a refusal is an ordinary error
+        if self.vendor.understates_allocations:  # a refusal is an ordinary error
             largest_allocation = memory_bytes
         return Limits(
             workgroup_count=tuple(limits.maxComputeWorkGroupCount),
