@@ -100,7 +100,7 @@ def reached_from(source):
 
 
 def test_planners_cannot_reach_a_device():
-    """Of the runtime they know only `Capabilities`. Tensors and launches need its other modules, so are out too."""
+    """Of the runtime they know only `Capabilities` and `Vendor`, which also rules out tensors and launches."""
     planners = [source for source in SOURCES if "plan" in (source.stem, source.parent.name)]
     assert {source.relative_to(PACKAGE).parts[0] for source in planners} >= {"ops", "ports"}
     assert "runtime/device.py" in reached_from(PACKAGE / "ops/linear/launchers.py")
@@ -108,7 +108,7 @@ def test_planners_cannot_reach_a_device():
         f"{planner.relative_to(PACKAGE)} reaches {module}"
         for planner in planners
         for module in reached_from(planner)
-        if module.startswith("runtime/") and module != "runtime/capabilities.py"
+        if module.startswith("runtime/") and module not in ("runtime/capabilities.py", "runtime/vendors.py")
     }
     assert sorted(impure) == []
 
