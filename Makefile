@@ -3,7 +3,7 @@ PYTHON ?= python3
 # LANES is another name for CONFIGS.
 CONFIGS ?= $(LANES)
 
-.PHONY: demo test lint shaders
+.PHONY: demo test lint shaders vendors
 
 demo:
 	@$(PYTHON) -m tools.harness demo
@@ -16,3 +16,6 @@ lint:
 
 shaders:
 	@$(PYTHON) -m tools.harness shaders
+
+vendors:
+	@$(PYTHON) -m tools.vendors --gpus "$(GPUS)" --work "$(WORK)"

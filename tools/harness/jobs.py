@@ -41,6 +41,10 @@ def tally(counts: Counter[str]) -> str:
     return ", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped"))
 
 
+def inherited_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_OWN_PREFIXES)}
+
+
 def run_all(jobs: Sequence[Job], logs: Path) -> list[Outcome]:
     logs.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(CORES) as pool:
@@ -51,8 +55,7 @@ def _run(job: Job, logs: Path) -> Outcome:
     log, report = logs / f"{job.name}.log", logs / f"{job.name}.xml"
     report.unlink(missing_ok=True)
     command = [*job.command, *([f"--junitxml={report}"] if job.is_pytest else [])]
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_PREFIXES)}
-    variables = {**inherited, "PYTHONPATH": str(ROOT), **job.variables}
+    variables = {**inherited_variables(), "PYTHONPATH": str(ROOT), **job.variables}
     start = time.monotonic()
     with log.open("w") as out:
         status = subprocess.call(command, cwd=ROOT, env=variables, stdin=subprocess.DEVNULL, stdout=out, stderr=out)
