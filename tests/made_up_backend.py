@@ -9,7 +9,8 @@ from made_up_devices import layouts_of
 from vkattn.core import matrix_order, self_test
 from vkattn.runtime import device as runtime
 from vkattn.runtime.dispatcher import Statistics
-from vkattn.runtime.vulkan.memory import Memory
+from vkattn.runtime.vulkan.heaps import LOCAL, Heaps, MemoryType
+from vkattn.runtime.vulkan.memory import DeviceMemory, Memory
 
 
 class PaperMemory(Memory):
@@ -18,6 +19,7 @@ class PaperMemory(Memory):
     def __init__(self, capabilities):
         calls = SimpleNamespace(vkBindBufferMemory=lambda *_: 0)
         context = SimpleNamespace(capabilities=capabilities, calls=calls, device=None, destroy=lambda *_: None)
+        context.physical = SimpleNamespace(heaps=Heaps([MemoryType(0, LOCAL, 0, 2**50)], unified=False))
         super().__init__(context, SimpleNamespace(retire=lambda cleanup: cleanup(), collect=lambda: None))
         self._limits = dataclasses.replace(self._limits, memory_bytes=2**50)
         self._uses_host_memory = False
@@ -26,9 +28,9 @@ class PaperMemory(Memory):
     def _create_buffer(self, nbytes, usage):
         return SimpleNamespace(raw=None, address=0), SimpleNamespace(size=nbytes, alignment=256, memoryTypeBits=1)
 
-    def _allocate(self, nbytes, *kinds):
+    def _allocate(self, nbytes, kind):
         self.peak_allocated = max(self.peak_allocated, self.bytes_allocated + nbytes)
-        return SimpleNamespace(raw=None)
+        return DeviceMemory(SimpleNamespace(raw=None), kind, nbytes)
 
 
 class Inspector:

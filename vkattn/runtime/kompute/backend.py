@@ -81,8 +81,11 @@ class _Job(NamedTuple):
 class KomputeDispatcher(Dispatcher):
     def __init__(self, index: int, capabilities: Capabilities) -> None:
         self.session = session = Session(_loader_index(index))
+        physical, limits = physical_devices()[index], capabilities.limits
+        memory_bytes = min(limits.memory_bytes, physical.heaps.main_bytes)  # kp takes only device-local memory
+        capabilities = dataclasses.replace(capabilities, limits=dataclasses.replace(limits, memory_bytes=memory_bytes))
         self.capabilities = usable_through_kompute(capabilities, session.has_images)
-        allocations = physical_devices()[index].properties.limits.maxMemoryAllocationCount
+        allocations = physical.properties.limits.maxMemoryAllocationCount
         self._pipelines = Pipelines(session)
         self._memory = Memory(session, self._pipelines, self.capabilities, allocations)
         # Vulkan wants something bound even where the shader does not look.

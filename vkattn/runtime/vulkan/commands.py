@@ -34,6 +34,7 @@ _AFTER_TRANSFER = _barrier(
     vk.VK_ACCESS_TRANSFER_WRITE_BIT, _SHADER_ACCESS | _TRANSFER_ACCESS | vk.VK_ACCESS_HOST_READ_BIT
 )
 _AFTER_TRANSFER_STAGES = _COMPUTE | _TRANSFER | vk.VK_PIPELINE_STAGE_HOST_BIT
+_BEFORE_HOST = _barrier(vk.VK_ACCESS_SHADER_WRITE_BIT, vk.VK_ACCESS_HOST_READ_BIT)
 WHOLE_IMAGE = vk.VkImageSubresourceRange(aspectMask=vk.VK_IMAGE_ASPECT_COLOR_BIT, levelCount=1, layerCount=1)
 
 
@@ -109,6 +110,11 @@ class CommandBuffer:
     def copy(self, source: CData, source_offset: int, target: CData, target_offset: int, nbytes: int) -> None:
         self._region[0] = (source_offset, target_offset, nbytes)
         self._transfer(self._calls.vkCmdCopyBuffer, source, target, 1, self._region)
+
+    def show_to_host(self) -> None:
+        """A fence alone does not make what shaders wrote visible to the host."""
+        host = vk.VK_PIPELINE_STAGE_HOST_BIT
+        self._calls.vkCmdPipelineBarrier(self._raw, _COMPUTE, host, 0, 1, _BEFORE_HOST, 0, NULL, 0, NULL)
 
     def copy_image(self, image: CData, buffer: CData, extent: tuple[int, int, int], to_image: bool) -> None:
         layers = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}

@@ -6,8 +6,8 @@ from vkattn.errors import UnsupportedError
 from vkattn.runtime.dispatcher import Image, TexelFormat
 from vkattn.runtime.vulkan.api import CData, check, ffi, vk
 from vkattn.runtime.vulkan.commands import WHOLE_IMAGE, CommandBuffer
-from vkattn.runtime.vulkan.context import Context, Handle
-from vkattn.runtime.vulkan.memory import LastAccess, Memory
+from vkattn.runtime.vulkan.context import Context
+from vkattn.runtime.vulkan.memory import DeviceMemory, LastAccess, Memory
 from vkattn.runtime.vulkan.queue import Queue
 
 _IMAGE_FEATURES = vk.VK_FORMAT_FEATURE_SAMPLED_IMAGE_BIT | vk.VK_FORMAT_FEATURE_STORAGE_IMAGE_BIT
@@ -39,9 +39,9 @@ class TexelView:
         context.tie(self, [handle])
 
 
-def _free(memory: Memory, allocation: Handle, nbytes: int) -> None:
-    memory.count_in_use(-nbytes)
-    memory.free_memory(allocation, nbytes)
+def _free(memory: Memory, allocation: DeviceMemory) -> None:
+    memory.count_in_use(-allocation.nbytes)
+    memory.free_memory(allocation)
 
 
 class VulkanImage(Image):
@@ -82,7 +82,7 @@ class VulkanImage(Image):
         context.calls.vkGetImageMemoryRequirements(context.device, self.raw, needs)
         allocation = memory.retrying(lambda: memory.allocate_memory(needs.size, needs.memoryTypeBits))
         memory.count_in_use(needs.size)
-        context.when_dropped(self, functools.partial(_free, memory, allocation, needs.size))
+        context.when_dropped(self, functools.partial(_free, memory, allocation))
         check(context.calls.vkBindImageMemory(context.device, self.raw, allocation.raw, 0), "binding memory")
         view = vk.VkImageViewCreateInfo(
             image=self.raw,

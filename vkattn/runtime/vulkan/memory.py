@@ -4,18 +4,23 @@ A dropped buffer can be handed out again while the device still uses it, since b
 owner. Only destroying one has to wait.
 """
 
+import contextlib
 import functools
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
+from vkattn.dtypes import HostArray
 from vkattn.errors import OutOfMemoryError
 from vkattn.integers import round_up
 from vkattn.runtime import host_memory
 from vkattn.runtime.dispatcher import Buffer
 from vkattn.runtime.vulkan.api import CData, check, ffi, vk
 from vkattn.runtime.vulkan.context import Context, Handle
+from vkattn.runtime.vulkan.heaps import CACHED, COHERENT, MemoryType
 from vkattn.runtime.vulkan.queue import Queue
 
 T = TypeVar("T")
@@ -27,9 +32,9 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
     | vk.VK_BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
 )
-_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _SMALLEST_ALLOCATION, _LARGEST_ALLOCATION = 64 << 10, 8 << 20  # of those that several buffers share
 _POOLED_BUFFERS = 1024
+ATOM_BYTES = 256  # the largest nonCoherentAtomSize that Vulkan allows
 
 
 def size_class(nbytes: int, lasting: bool) -> int:
@@ -40,10 +45,25 @@ def size_class(nbytes: int, lasting: bool) -> int:
     return round_up(nbytes, 1 << min(bits - 5, 16 if lasting else 24))
 
 
-class _Allocation:
-    """A VkDeviceMemory, cut into equal blocks. Drivers may allow only 4,096 allocations."""
+def _allowed(kinds: Sequence[MemoryType], type_bits: int) -> list[MemoryType]:
+    return [kind for kind in kinds if type_bits >> kind.number & 1]
 
-    def __init__(self, memory: Handle, block_bytes: int, blocks: int) -> None:
+
+class DeviceMemory:
+    """A VkDeviceMemory, and its bytes if it is mapped."""
+
+    def __init__(self, handle: Handle, kind: MemoryType, nbytes: int) -> None:
+        self.handle = handle
+        self.raw = handle.raw
+        self.kind = kind
+        self.nbytes = nbytes
+        self.bytes: HostArray | None = None
+
+
+class _Allocation:
+    """Memory that is cut into equal blocks. Drivers may allow only 4,096 allocations."""
+
+    def __init__(self, memory: DeviceMemory, block_bytes: int, blocks: int) -> None:
         self.memory = memory
         self.blocks = blocks
         self.nbytes = block_bytes * blocks
@@ -78,6 +98,14 @@ class VulkanBuffer(Buffer):
         self.raw = block.handle.raw
         self.address = block.handle.address
         self.last = block.last
+        self._block = block
+
+    def in_place(self, offset: int, nbytes: int, *, to_read: bool) -> HostArray | None:
+        """Its bytes on unified memory. Memory that the host does not cache is fast to write, but slow to read."""
+        memory = self._block.allocation.memory
+        if memory.bytes is None or (to_read and not memory.kind.has(CACHED)):
+            return None
+        return memory.bytes[self._block.offset + offset :][:nbytes]
 
 
 class Memory:
@@ -86,6 +114,8 @@ class Memory:
         self._queue = queue
         capabilities = context.capabilities
         self._limits = capabilities.limits
+        self._heaps = context.physical.heaps
+        self._heap_bytes_taken: Counter[int] = Counter()
         self._uses_host_memory = capabilities.type != "discrete"
         self._pool_bytes = min(self._limits.memory_bytes // 8, (256 << 20) if self._uses_host_memory else (4 << 30))
         self._allocations: defaultdict[int, list[_Allocation]] = defaultdict(list)
@@ -143,7 +173,7 @@ class Memory:
             self.trim(everything=True)
         return attempt()
 
-    def allocate_memory(self, nbytes: int, type_bits: int) -> Handle:
+    def allocate_memory(self, nbytes: int, type_bits: int, *, for_buffers: bool = False) -> DeviceMemory:
         if self.bytes_allocated + nbytes > self._limits.memory_bytes:
             raise OutOfMemoryError(
                 f"{nbytes:,} more bytes are needed, and {self.bytes_allocated:,} of the {self._limits.memory_bytes:,} "
@@ -151,29 +181,48 @@ class Memory:
             )
         if self._uses_host_memory:
             host_memory.require(nbytes)
-        memory = self._allocate(nbytes, type_bits, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
+        heaps = self._heaps
+        kinds = _allowed(heaps.for_buffers if for_buffers else heaps.for_images, type_bits)
+        memory = (
+            self._allocate_in_any(nbytes, kinds, for_buffers) if heaps.unified else self._allocate(nbytes, kinds[0])
+        )
+        self._heap_bytes_taken[memory.kind.heap] += nbytes
         self.bytes_allocated += nbytes
         return memory
 
-    def free_memory(self, memory: Handle, nbytes: int) -> None:
-        self.bytes_allocated -= nbytes
-        self._context.destroy(memory)
+    def free_memory(self, memory: DeviceMemory) -> None:
+        self.bytes_allocated -= memory.nbytes
+        self._heap_bytes_taken[memory.kind.heap] -= memory.nbytes
+        self._context.destroy(memory.handle)
 
-    def mapped_buffer(self, nbytes: int) -> tuple[Handle, CData]:
-        """A buffer in host memory, cached if possible, and its bytes. It lasts until the device is closed."""
+    def mapped_buffer(self, nbytes: int) -> tuple[Handle, DeviceMemory]:
+        """A buffer in host memory, cached if possible. It lasts until the device is closed."""
         context = self._context
         handle, needs = self._create_buffer(nbytes, _TRANSFERS)
         made = [handle]
         try:
-            cached = _MAPPABLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
-            made.append(self._allocate(needs.size, needs.memoryTypeBits, cached, _MAPPABLE))
-            check(context.calls.vkBindBufferMemory(context.device, handle.raw, made[1].raw, 0), "binding memory")
-            pointer = ffi.new("void **")
-            check(context.calls.vkMapMemory(context.device, made[1].raw, 0, nbytes, 0, pointer), "mapping memory")
+            memory = self._allocate(needs.size, _allowed(self._heaps.for_staging, needs.memoryTypeBits)[0], mapped=True)
+            made.append(memory.handle)
+            check(context.calls.vkBindBufferMemory(context.device, handle.raw, memory.raw, 0), "binding memory")
         except BaseException:
             context.destroy(*made)
             raise
-        return handle, ffi.buffer(pointer[0], nbytes)
+        return handle, memory
+
+    def flush(self, memory: DeviceMemory, start: int, nbytes: int) -> None:
+        """Let the device see what the host wrote. `start` is a multiple of ATOM_BYTES, as for `invalidate`."""
+        if not memory.kind.flags & COHERENT:
+            self._maintain_cache("vkFlushMappedMemoryRanges", memory, start, nbytes)
+
+    def invalidate(self, memory: DeviceMemory, start: int, nbytes: int) -> None:
+        """Let the host see what the device wrote."""
+        if not memory.kind.flags & COHERENT:
+            self._maintain_cache("vkInvalidateMappedMemoryRanges", memory, start, nbytes)
+
+    def _maintain_cache(self, function: str, memory: DeviceMemory, start: int, nbytes: int) -> None:
+        context = self._context
+        part = vk.VkMappedMemoryRange(memory=memory.raw, offset=start, size=round_up(nbytes, ATOM_BYTES))
+        check(getattr(context.calls, function)(context.device, 1, ffi.addressof(part)), function)
 
     def _take_back(self) -> None:
         while self._returned:
@@ -185,18 +234,30 @@ class Memory:
                 self._idle_order[block] = None
                 self._idle[block.nbytes].append(block)
 
-    def _allocate(self, nbytes: int, type_bits: int, *choices: int) -> Handle:
-        """From the first memory type with the flags of the first choice that has one. Drivers list the best first."""
-        memory = self._context.physical.memory
-        index = next(
-            index
-            for flags in choices
-            for index in range(memory.memoryTypeCount)
-            if type_bits >> index & 1 and memory.memoryTypes[index].propertyFlags & flags == flags
+    def _allocate_in_any(self, nbytes: int, kinds: Sequence[MemoryType], for_buffers: bool) -> DeviceMemory:
+        """From the first with room. Some drivers grant more than a heap holds and then page, so this counts too."""
+        for kind in kinds:
+            if self._heap_bytes_taken[kind.heap] + nbytes <= kind.heap_bytes:
+                with contextlib.suppress(OutOfMemoryError):
+                    return self._allocate(nbytes, kind, mapped=for_buffers and self._heaps.is_mapped(kind))
+        raise OutOfMemoryError(
+            f"{nbytes:,} more bytes are needed, and no heap of {self._context.capabilities.name} has room for them; "
+            "use smaller inputs or drop tensors"
         )
-        return self._context.create(
-            "DeviceMemory", vk.VkMemoryAllocateInfo(allocationSize=nbytes, memoryTypeIndex=index)
-        )
+
+    def _allocate(self, nbytes: int, kind: MemoryType, mapped: bool = False) -> DeviceMemory:
+        context = self._context
+        info = vk.VkMemoryAllocateInfo(allocationSize=nbytes, memoryTypeIndex=kind.number)
+        memory = DeviceMemory(context.create("DeviceMemory", info), kind, nbytes)
+        if mapped:
+            try:
+                pointer = ffi.new("void **")
+                check(context.calls.vkMapMemory(context.device, memory.raw, 0, nbytes, 0, pointer), "mapping memory")
+            except BaseException:
+                context.destroy(memory.handle)
+                raise
+            memory.bytes = np.frombuffer(ffi.buffer(pointer[0], nbytes), np.uint8)
+        return memory
 
     def _create_buffer(self, nbytes: int, usage: int) -> tuple[Handle, CData]:
         context = self._context
@@ -227,7 +288,8 @@ class Memory:
         wanted = max(sum(allocation.nbytes for allocation in self._allocations[size]), _SMALLEST_ALLOCATION)
         room = (self._limits.memory_bytes - self.bytes_allocated) // 16
         blocks = max(1, min(wanted, _LARGEST_ALLOCATION, room) // block_bytes)
-        allocation = _Allocation(self.allocate_memory(block_bytes * blocks, needs.memoryTypeBits), block_bytes, blocks)
+        memory = self.allocate_memory(block_bytes * blocks, needs.memoryTypeBits, for_buffers=True)
+        allocation = _Allocation(memory, block_bytes, blocks)
         self._allocations[size].append(allocation)
         return allocation
 
@@ -237,4 +299,4 @@ class Memory:
         allocation.free_offsets.append(block.offset)
         if len(allocation.free_offsets) == allocation.blocks:
             self._allocations[block.nbytes].remove(allocation)
-            self.free_memory(allocation.memory, allocation.nbytes)
+            self.free_memory(allocation.memory)

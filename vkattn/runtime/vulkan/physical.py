@@ -9,6 +9,7 @@ from vkattn.runtime.capabilities import Capabilities, DeviceType, Limits, Matrix
 from vkattn.runtime.vendors import vendor_of
 from vkattn.runtime.vulkan.api import INSTALL_ADVICE, CData, enumerate_all, ffi, text, vk
 from vkattn.runtime.vulkan.features import NEEDED_BITS, STRUCTS, FeatureChain
+from vkattn.runtime.vulkan.heaps import Heaps, memory_types
 from vkattn.runtime.vulkan.instance import API_VERSION, instance
 
 _TYPES: dict[int, DeviceType] = {
@@ -62,8 +63,9 @@ class PhysicalDevice:
         chain = FeatureChain(struct for struct in STRUCTS if self._has(struct.extension, struct.core_since))
         calls.vkGetPhysicalDeviceFeatures2(handle, chain.head)
         self.feature_bits = chain.bits()
-        self.memory = ffi.new("VkPhysicalDeviceMemoryProperties *")
-        calls.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        memory = ffi.new("VkPhysicalDeviceMemoryProperties *")
+        calls.vkGetPhysicalDeviceMemoryProperties(handle, memory)
+        self.heaps = Heaps(memory_types(memory), unified=_TYPES.get(properties.deviceType) == "integrated")
         families = enumerate_all(calls.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", handle)
         self.queue_family, self.timestamp_bits = next(
             (index, int(family.timestampValidBits))
@@ -164,12 +166,11 @@ class PhysicalDevice:
 
     def _limits(self, work: int) -> Limits:
         limits = self.properties.limits
-        heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
-        memory_bytes = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        heap_bytes = self.heaps.largest_bytes
         largest_buffer = self._query("Maintenance4Properties", "VK_KHR_maintenance4", (1, 3)).maxBufferSize
         largest_allocation = self._query("Maintenance3Properties").maxMemoryAllocationSize
         if self.vendor.understates_allocations:  # a refusal is an ordinary error
-            largest_allocation = memory_bytes
+            largest_allocation = heap_bytes
         return Limits(
             workgroup_count=tuple(limits.maxComputeWorkGroupCount),
             workgroup_size=tuple(limits.maxComputeWorkGroupSize),
@@ -178,8 +179,8 @@ class PhysicalDevice:
             storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
             buffer_range=limits.maxStorageBufferRange,
             buffer_alignment=max(limits.minStorageBufferOffsetAlignment, limits.minTexelBufferOffsetAlignment),
-            allocation_bytes=min(memory_bytes, largest_allocation, largest_buffer or memory_bytes) // 16 * 16,
-            memory_bytes=memory_bytes,
+            allocation_bytes=min(heap_bytes, largest_allocation, largest_buffer or heap_bytes) // 16 * 16,
+            memory_bytes=self.heaps.total_bytes,
             image_size_2d=limits.maxImageDimension2D,
             image_size_3d=limits.maxImageDimension3D,
             texel_buffer_elements=limits.maxTexelBufferElements,

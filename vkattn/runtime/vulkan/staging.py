@@ -1,5 +1,10 @@
-"""Uploads and downloads, through a few mapped buffers. The host fills one while the device copies another."""
+"""Uploads and downloads, through a few mapped buffers. The host fills one while the device copies another.
 
+On unified memory, a transfer goes straight to or from the buffer, if the device is idle or would be waited for anyway.
+That orders it with all other work, as the barriers around a copy do.
+"""
+
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,7 +15,7 @@ import numpy as np
 from vkattn.dtypes import DType, HostArray
 from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.vulkan.commands import CommandBuffer
-from vkattn.runtime.vulkan.memory import Memory, VulkanBuffer
+from vkattn.runtime.vulkan.memory import ATOM_BYTES, Memory, VulkanBuffer
 from vkattn.runtime.vulkan.queue import Queue
 
 SLOT_BYTES = 16 << 20
@@ -45,16 +50,24 @@ def _assign(target: HostArray, source: HostArray) -> None:
 class _Slot:
     def __init__(self, memory: Memory) -> None:
         handle, mapped = memory.retrying(lambda: memory.mapped_buffer(SLOT_BYTES))
+        assert mapped.bytes is not None
         self.raw = handle.raw
-        self.bytes: HostArray = np.frombuffer(mapped, np.uint8)
+        self.bytes = mapped.bytes
+        self.flush = functools.partial(memory.flush, mapped)
+        self._invalidate = functools.partial(memory.invalidate, mapped)
         self.used = 0
         self.submission = 0  # the last that uses it
         self.awaited: dict[int, HostArray] = {}  # what the reads that `start_read` began will fill, by their place
 
+    def received(self, start: int, nbytes: int) -> HostArray:
+        """What a copy that has ended put there."""
+        self._invalidate(start, nbytes)
+        return self.bytes[start : start + nbytes]
+
     def recycle(self) -> None:
         """Make all of it free, once the device is done with it."""
         for start, out in self.awaited.items():
-            out[...] = self.bytes[start : start + out.size]
+            out[...] = self.received(start, out.size)
         self.awaited, self.used = {}, 0
 
 
@@ -66,16 +79,27 @@ class Staging:
         self._threads: ThreadPoolExecutor | None = None
 
     def write(self, buffer: VulkanBuffer, offset: int, data: HostArray, dtype: DType) -> None:
+        queue, target = self._queue, buffer.in_place(offset, data.size * dtype.itemsize, to_read=False)
+        if target is not None and (target.size > _SLOTS * SLOT_BYTES or queue.is_done(queue.newest)):
+            queue.wait(queue.newest)
+            self._copy(target.view(dtype), data)
+            return
         for piece in pieces(data, SLOT_BYTES // dtype.itemsize):
             nbytes = piece.size * dtype.itemsize
             slot, start = self._reserve(nbytes)
             self._copy(slot.bytes[start : start + nbytes].view(dtype), piece)
+            slot.flush(start, nbytes)
             self._queue_copy(slot, slot.raw, start, buffer.raw, offset, nbytes)
             if nbytes >= _BYTES_PER_THREAD:
                 self._queue.flush()
             offset += nbytes
 
     def read(self, buffer: VulkanBuffer, offset: int, out: HostArray) -> None:
+        if (source := buffer.in_place(offset, out.nbytes, to_read=True)) is not None:
+            self._queue.add((CommandBuffer.show_to_host, ()))
+            self._queue.wait(self._queue.newest)
+            self._copy(out.reshape(-1).view(np.uint8), source)
+            return
         arriving: deque[tuple[_Slot, int, HostArray]] = deque()
         for piece in pieces(out.reshape(-1).view(np.uint8), SLOT_BYTES):
             if len(arriving) == _SLOTS - 1:
@@ -101,7 +125,7 @@ class Staging:
         def finish() -> None:
             if slot.awaited.get(start) is target:
                 self._queue.wait(submission)
-                target[...] = slot.bytes[start : start + target.size]
+                target[...] = slot.received(start, target.size)
                 del slot.awaited[start]
 
         return finish
@@ -114,7 +138,7 @@ class Staging:
 
     def _receive(self, slot: _Slot, start: int, piece: HostArray) -> None:
         self._queue.wait(slot.submission)
-        self._copy(piece, slot.bytes[start : start + piece.size])
+        self._copy(piece, slot.received(start, piece.size))
 
     def _queue_copy(self, slot: _Slot, *arguments: object) -> None:
         try:
@@ -139,7 +163,7 @@ class Staging:
                 self._queue.wait(slot.submission)
                 slot.recycle()
         start = slot.used
-        slot.used += round_up(nbytes, 256)
+        slot.used += round_up(nbytes, ATOM_BYTES)
         return slot, start
 
     def _copy(self, target: HostArray, source: HostArray) -> None:
