@@ -82,7 +82,7 @@ def test_the_calls_and_their_self_tests_then_compile_nothing(vulkan_only, cold):
 def test_it_vouches_for_no_kernel(cold, monkeypatch):
     arrays = qkv(1, 2, 1, 1, 40, 32, dtype=FP32)
     q, k, v = on(cold, arrays)
-    monkeypatch.setattr(routing, "_gives_known_values", lambda *arguments: False)
+    monkeypatch.setattr(routing, "_gives_known_values", lambda _, tiling, *rest: tiling.shader == "portable")
     with cold.precompile():
         vkattn.attention(q, k, v)
         vkattn.attention(q, k, v)

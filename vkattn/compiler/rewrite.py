@@ -13,12 +13,13 @@ from vkattn.compiler.spirv import (
     header_of,
     instructions,
     to_text,
+    to_words,
     with_instructions,
 )
 from vkattn.errors import ShaderCompileError
 
 _SCALAR_SPEC_CONSTANTS = (Op.SPEC_CONSTANT, Op.SPEC_CONSTANT_TRUE, Op.SPEC_CONSTANT_FALSE)
-_MAIN = (int.from_bytes(b"main", "little"), 0)
+_MAIN = to_words("main")
 _LAST_WITH_BUFFER_BLOCK = (1, 3)  # a version of SPIR-V
 _DONT_INLINE = 2  # a bit of a function's control mask
 _TRUTH = {"true": "1", "false": "0"}

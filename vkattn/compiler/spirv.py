@@ -21,6 +21,7 @@ class Op(IntEnum):
     MEMBER_NAME = 6
     LINE = 8
     EXTENSION = 10
+    EXT_INST_IMPORT = 11
     EXT_INST = 12
     MEMORY_MODEL = 14
     ENTRY_POINT = 15
@@ -61,7 +62,19 @@ class Op(IntEnum):
     ARRAY_LENGTH = 68
     DECORATE = 71
     MEMBER_DECORATE = 72
+    COMPOSITE_CONSTRUCT = 80
+    COMPOSITE_EXTRACT = 81
     COPY_OBJECT = 83
+    F_CONVERT = 115
+    BITCAST = 124
+    F_NEGATE = 127
+    F_ADD = 129
+    F_SUB = 131
+    F_MUL = 133
+    IS_NAN = 156
+    IS_INF = 157
+    SHIFT_RIGHT_LOGICAL = 194
+    BITWISE_OR = 197
     ATOMIC_LOAD = 227
     LABEL = 248
     BRANCH = 249
@@ -85,10 +98,12 @@ class Decoration(IntEnum):
     BINDING = 33
     DESCRIPTOR_SET = 34
     OFFSET = 35
+    NO_CONTRACTION = 42  # GLSL's `precise`
 
 
 class Storage(IntEnum):
     UNIFORM_CONSTANT = 0
+    INPUT = 1
     UNIFORM = 2
     WORKGROUP = 4
     PUSH_CONSTANT = 9
@@ -164,6 +179,11 @@ def with_instructions(code: bytes, body: Iterable[Instruction], new_ids: int = 0
 
 def to_bytes(words: Iterable[int]) -> bytes:
     return b"".join(word.to_bytes(4, "little") for word in words)
+
+
+def to_words(text: str) -> tuple[int, ...]:
+    data = text.encode()
+    return struct.unpack(f"<{len(data) // 4 + 1}I", data + bytes(4 - len(data) % 4))
 
 
 def to_text(words: Iterable[int]) -> str:

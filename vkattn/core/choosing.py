@@ -27,7 +27,7 @@ class Candidate(Generic[Plan]):
     key: str  # its tuning key. Candidates that share one are offered together, and timed against each other
     choice: Choice  # what tells it from those
     family: str  # the kernels that one self-test vouches for
-    check: Callable[[], bool] | None  # that self-test; None for a kernel that needs no optional feature
+    check: Callable[[], bool] | None  # that self-test; None where the kernel and the driver are both trusted
     options: Hashable = None  # what else specializes its pipelines, so that a refusal costs only calls that share it
 
     @property

@@ -1,4 +1,4 @@
-"""Tries each fast kernel family once on a driver before trusting it."""
+"""Tries each kernel family once on a driver before trusting it."""
 
 import contextlib
 import warnings
@@ -10,6 +10,7 @@ from vkattn.runtime.device import Device
 from vkattn.runtime.rehearsal import Rehearsal
 
 _FILE = "self_test.json"
+_REVISION = 2  # of the checks, so that a pass of weaker ones does not count
 
 
 def passes(device: Device, family: str, check: Callable[[], bool]) -> bool:
@@ -53,7 +54,7 @@ def _rehearsed(device: Device, family: str, check: Callable[[], bool]) -> bool:
 
 
 def _key(device: Device, family: str) -> str:
-    return f"{family} on {device.backend}, subgroups of {device.capabilities.subgroup_size}"
+    return f"{family} on {device.backend}, subgroups of {device.capabilities.subgroup_size}, revision {_REVISION}"
 
 
 def _stored(device: Device, family: str) -> bool | None:

@@ -86,7 +86,7 @@ class Capabilities:
     subgroup_size: int  # the default; without subgroup_size_control a pipeline may get another
     subgroup_size_range: tuple[int, int]
     matrix_shapes: tuple[MatrixShape, ...]
-    compute_units: int  # from the vendor's extension, or else a guess from the type
+    compute_units: int  # from the vendor's extension, or else its table, or else a guess from the type
     limits: Limits
 
     @property
@@ -97,3 +97,8 @@ class Capabilities:
     def has_native_halves(self) -> bool:
         """Whether the driver's own fp16 conversions are known to round to nearest and to keep subnormals."""
         return self.vendor.native_halves
+
+    @property
+    def has_tested_driver(self) -> bool:
+        """Whether vkattn's tests are run on this GPU maker's driver, so that its first calls need not check it all."""
+        return self.vendor.tested_driver is not None and self.driver.startswith(self.vendor.tested_driver)

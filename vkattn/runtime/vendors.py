@@ -11,17 +11,38 @@ class Vendor:
     native_halves: bool = False  # its drivers' fp16 conversions round to nearest and keep subnormals
     understates_allocations: bool = False  # it grants more than maxMemoryAllocationSize
 
+    watchdog_seconds: float = 0.5  # the least that its drivers allow a submission; Panfrost's and msm's are 0.5
+    tested_driver: str | None = None  # how the name of its driver begins, if vkattn's tests are run on that
+    compute_units: tuple[tuple[str, int], ...] = ()  # where no extension tells: by a pattern of the device's name
+
+
+# Xe cores. Of a model that is sold with several counts, here and for Apple, the least.
+_INTEL_UNITS = (
+    ("A310|A350", 6),
+    ("A370|A380|Pro A[345]0", 8),
+    ("B370", 10),
+    ("A530|B390", 12),
+    ("A550|A570|Pro A60|Pro B50", 16),
+    ("B570", 18),
+    ("B580|Pro B6[05]", 20),
+    ("A580|A730", 24),
+    ("A750", 28),
+    ("A770|Pro B70", 32),
+)
+_APPLE_UNITS = ((r"M\d+ Pro", 14), (r"M\d+ Max", 24), (r"M\d+ Ultra", 48))
 
 NVIDIA, AMD, INTEL, QUALCOMM, ARM, APPLE = 0x10DE, 0x1002, 0x8086, 0x5143, 0x13B5, 0x106B
 MESA = 0x10005  # lavapipe, and Asahi's driver for Apple's GPUs
 
 _VENDORS = {
-    NVIDIA: Vendor(registers=255, native_halves=True, understates_allocations=True),
-    AMD: Vendor(registers=256),
-    INTEL: Vendor(registers=128),
+    NVIDIA: Vendor(
+        registers=255, native_halves=True, understates_allocations=True, watchdog_seconds=2, tested_driver="NVIDIA"
+    ),
+    AMD: Vendor(registers=256, watchdog_seconds=2),
+    INTEL: Vendor(registers=128, watchdog_seconds=2, compute_units=_INTEL_UNITS),
     QUALCOMM: Vendor(registers=192),
     ARM: Vendor(registers=64),
-    APPLE: Vendor(registers=128),
+    APPLE: Vendor(registers=128, watchdog_seconds=2, compute_units=_APPLE_UNITS),
 }
 
 

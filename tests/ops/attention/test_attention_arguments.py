@@ -184,6 +184,9 @@ def test_any_strides(device, fused, view):
 
 def test_broadcast_keys_and_values_are_uploaded_once(device):
     q, k, v = qkv(batch=50)
+    run(
+        device, "portable", q, np.broadcast_to(k[:1], k.shape), np.broadcast_to(v[:1], v.shape)
+    )  # self-tests upload too
     before = device.statistics().bytes_uploaded
     run(device, "portable", q, np.broadcast_to(k[:1], k.shape), np.broadcast_to(v[:1], v.shape))
     assert device.statistics().bytes_uploaded - before <= 2 * q.nbytes + 2 * k[:1].nbytes  # `run` uploads an output

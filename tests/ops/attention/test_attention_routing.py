@@ -11,9 +11,11 @@ from device_features import has, needs
 import vkattn
 from vkattn import reference
 from vkattn.core import copy, tuning
+from vkattn.dtypes import NO_FORMAT
 from vkattn.ops.attention import fused as fused_ops
 from vkattn.ops.attention import routing
 from vkattn.ops.attention.plan import portable
+from vkattn.runtime import vendors
 
 pytestmark = [pytest.mark.once, pytest.mark.kompute]
 
@@ -30,7 +32,7 @@ def spoil(monkeypatch, family):
     def wrongly(call, tiling):
         attend(call, tiling)
         if tiling.shader.startswith(family):
-            calls.append(tiling.shader)
+            calls.extend([tiling.shader] * (call.q_offset != -1))  # of a self-test's two calls, the first
             copy.fill(call.out.narrow(2, 0, 1), 0)
 
     monkeypatch.setattr(fused_ops, "run_fused", wrongly)
@@ -60,6 +62,42 @@ def test_a_wrong_result_turns_the_family_off_with_one_warning(device, make_devic
                 vkattn.attention(*qkv(), kernel=family, device=opened)
         assert len(caught) == len(calls) > 0 and all(family in str(warning.message) for warning in caught)
     assert len(calls) == len(set(calls))  # each shader is tried once: the second device remembers
+
+
+def lose_infinities(monkeypatch, shaders, fault):
+    """As drivers might that take every float to be finite."""
+    attend = fused_ops.run_fused
+
+    def wrongly(call, tiling):
+        is_faulty = tiling.shader.startswith(shaders)
+        attend(dataclasses.replace(call, mask=None) if is_faulty and fault == "hides nothing" else call, tiling)
+        if is_faulty and fault == "hidden row" and call.q_offset == -1:
+            copy.fill(call.out.narrow(2, 0, 1), np.nan)
+
+    monkeypatch.setattr(fused_ops, "run_fused", wrongly)
+
+
+@pytest.mark.parametrize("fault", ["hides nothing", "hidden row"])
+def test_a_driver_that_loses_infinities_is_caught(device, make_device, monkeypatch, fault):
+    if device.capabilities.has_tested_driver:
+        pytest.skip("its self-tests have no mask")
+    opened = make_device(without=["cooperative_matrix"])
+    lose_infinities(monkeypatch, ("portable", "decode"), fault)
+    with pytest.warns(RuntimeWarning) as caught, refused(opened, "every kernel that fits", vkattn.UnsupportedError):
+        vkattn.attention(*qkv(queries=40), device=opened)
+    assert [str(each.message).split()[1] for each in caught] == ["portable", "decode"]
+
+
+@pytest.mark.parametrize(("kernel", "pipelines"), [("portable", 1), ("decode", 2)])
+def test_a_first_call_on_nvidia_compiles_at_most_one_unmasked_self_test(make_device, kernel, pipelines):
+    opened, kernels = make_device(without=["cooperative_matrix"]), []
+    opened.capabilities = dataclasses.replace(opened.capabilities, vendor_id=vendors.NVIDIA, driver="NVIDIA 580")
+    opened.dispatcher.precompile = lambda found, *_: kernels.extend(found)
+    tensors = [vkattn.to_device(array, opened) for array in qkv(queries=4)]
+    with opened.precompile():
+        vkattn.attention(*tensors, kernel=kernel)
+    formats = [each.constants["MASK_FORMAT"] for each in kernels if each.module.name == kernel]
+    assert formats == [NO_FORMAT] * pipelines
 
 
 def test_a_pass_is_remembered_per_driver_version(make_device, monkeypatch):

@@ -12,6 +12,7 @@ from vkattn import QuantizedWeight, linear
 from vkattn.core import tuning
 from vkattn.ops.linear import known_values as linear_self_test
 from vkattn.ops.linear.plan.plans import LinearProblem, tuning_key
+from vkattn.ops.linear.plan.tilings import PORTABLE_FAMILIES
 from vkattn.ops.linear.routing import candidates
 
 
@@ -108,9 +109,10 @@ def test_a_wrong_self_test_turns_fast_families_off(make_device, monkeypatch, tmp
     run_plan, tested = linear_self_test.run_plan, []
 
     def run_wrongly(plan, x, pieces, bias, out):
-        tested.append(plan.family)
         run_plan(plan, x, pieces, bias, out)
-        device.upload(out.buffer, 8, np.zeros(1, np.float32), out.dtype)
+        if plan.family not in PORTABLE_FAMILIES:
+            tested.append(plan.family)
+            device.upload(out.buffer, 8, np.zeros(1, np.float32), out.dtype)
 
     monkeypatch.setattr(linear_self_test, "run_plan", run_wrongly)
     weight, values = random_weight(device, "Q5_K", 45, 256)
@@ -128,6 +130,25 @@ def test_a_wrong_self_test_turns_fast_families_off(make_device, monkeypatch, tmp
         if tokens > 1:
             with pytest.raises(vkattn.UnsupportedError, match="self-test"):
                 linear(x, weight, kernel="coopmat")
+
+
+@pytest.mark.once
+def test_the_portable_families_have_self_tests_that_fit_a_small_binding(make_device, monkeypatch, tmp_path):
+    monkeypatch.setenv("VKATTN_CACHE_DIR", str(tmp_path))
+    device = make_device(limits={"buffer_range": 8192}, without=["cooperative_matrix", "subgroup_arithmetic"])
+    if device.capabilities.has_tested_driver:
+        pytest.skip("trusts them")
+    (weight, values), x, run_plan = random_weight(device, "Q5_K", 4, 256), normal(1, 256), linear_self_test.run_plan
+
+    def run_wrongly(plan, x, pieces, bias, out):
+        run_plan(plan, x, pieces, bias, out)
+        if plan.family.name == "MATVEC":
+            device.upload(out.buffer, 8, np.zeros(1, np.float32), out.dtype)
+
+    monkeypatch.setattr(linear_self_test, "run_plan", run_wrongly)
+    with pytest.warns(RuntimeWarning, match="linear_matvec kernels"):
+        got, names = launches(device, lambda: linear(x, weight))
+    assert names == ["linear_tiled"] and error(got, x @ values.T) < 1e-5
 
 
 def test_a_tuned_choice_is_used_and_a_foreign_one_ignored(device):

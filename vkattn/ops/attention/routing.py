@@ -99,7 +99,8 @@ def _offer(device: Device, problem: _Problem, kernel: str) -> Iterator[Candidate
             if problem.score_mod is not None and not tiling.takes_score_mod:
                 continue
             family = tiling.shader + (" (any fragment layout)" if tiling.relayouts_fragments else "")
-            check = None if route == "portable" else functools.partial(_self_test, device, route, heads, tiling)
+            is_exempt = route == "portable" and device.capabilities.has_tested_driver
+            check = None if is_exempt else functools.partial(_self_test, device, route, heads, tiling)
             yield Candidate(tiling, key, tiling.constants, family, check, (problem.options, problem.score_mod))
 
 
@@ -110,6 +111,8 @@ def _why_none(device: Device, problem: _Problem, kernel: str) -> str:
         reason = f'its {device.backend} back end has no cooperative matrices for {dtypes}; use "auto"'
     elif kernel != "auto" and _tilings(device, route, heads):
         reason = 'it failed its self-test with this driver; use "auto"'
+    elif any(_tilings(device, *each) for each in problem.routes):
+        reason = "every kernel that fits failed its self-test with this driver; update it, or use another device"
     else:
         reason = f"no tile for a head size of {heads.head_dim} fits its shared memory and workgroup size"
     return f'kernel="{kernel}" cannot run on {device.name}: {reason}'
@@ -137,13 +140,25 @@ def _self_test(device: Device, route: str, heads: Heads, tiling: AttentionTiling
 
 
 def _gives_known_values(device: Device, tiling: AttentionTiling, dtype: DType, size: int) -> bool:
-    """A causal call with ragged edges and several tiles of keys, where a misplaced element shows."""
+    """Two causal calls on one pipeline. The first has ragged edges and several tiles, where a misplaced element shows.
+
+    The second hides a whole row, which a driver that takes −∞ for finite gets wrong. A mask adds to the compile time,
+    so a tested driver has none. It varies only by key and leaves whole tiles open, for the fast path to run too.
+    """
     random = np.random.default_rng(0)
     keys = 3 * tiling.keys + 5
     shapes = ((1, 2, tiling.rows // 2 + 1, size), (1, 1, keys, size), (1, 1, keys, size))
     q, k, v = (random.standard_normal(shape).astype(dtype) for shape in shapes)
-    out = upload(np.full(q.shape, np.nan, dtype), device, "out")
-    resident_q, resident_k, resident_v = (upload(array, device, "sample") for array in (q, k, v))
-    fused.run_fused(AttentionCall(device, resident_q, resident_k, resident_v, out, scale=0.25, causal=True), tiling)
-    known, _ = reference.attention(q, k, v, scale=0.25, causal=True, return_lse=True)
-    return reference.relative_error(out.numpy(), known) <= reference.TOLERANCES[dtype]
+    q_on, k_on, v_on = (upload(array, device, "sample") for array in (q, k, v))
+    mask = mask_on = None
+    if not device.capabilities.has_tested_driver:
+        mask = np.zeros(keys, np.float32)
+        mask[:5] = -np.inf, -np.inf, 2, -np.inf, -3
+        mask_on = upload(mask, device, "sample").broadcast_to((*q.shape[:3], keys))
+    outs = {offset: upload(np.full(q.shape, np.nan, dtype), device, "out") for offset in (keys - q.shape[2], -1)}
+    for offset, out in outs.items():
+        call = AttentionCall(device, q_on, k_on, v_on, out, scale=0.25, mask=mask_on, causal=True, q_offset=offset)
+        fused.run_fused(call, tiling)
+    known = functools.partial(reference.attention, q, k, v, scale=0.25, mask=mask, causal=True)
+    errors = [reference.relative_error(out.numpy(), known(q_offset=offset)) for offset, out in outs.items()]
+    return max(errors) <= reference.TOLERANCES[dtype]

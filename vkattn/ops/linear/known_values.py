@@ -16,7 +16,7 @@ _ROWS, _BLOCKS = 45, 2
 
 def gives_known_values(device: Device, hardware: Hardware, family: Family) -> bool:
     """Ragged tiles, a different code everywhere, subnormal scales, and tokens of rising size past fp16's range."""
-    tokens = 2 if family in (Family.MATVEC_SUBGROUPS, Family.COOPMAT_MATVEC) else 19
+    tokens = 2 if family in (Family.MATVEC, Family.MATVEC_SUBGROUPS, Family.COOPMAT_MATVEC) else 19
     problem = LinearProblem("Q5_K", _ROWS, _BLOCKS * 256, tokens, FLOAT32)
     plan = next(plans(hardware, problem, [family]), None)
     if plan is None:
@@ -24,10 +24,12 @@ def gives_known_values(device: Device, hardware: Hardware, family: Family) -> bo
     random = np.random.default_rng(0)
     blocks, values = _known_weights(random)
     x = (random.standard_normal((tokens, problem.depth)) * np.geomspace(1, 1e5, tokens)[:, None]).astype(np.float32)
-    [piece] = QuantizedWeight.empty(values.shape, "Q5_K", device).pieces
-    piece = repack([blocks.reshape(_ROWS, -1)], piece)  # a rehearsal would not see the kernel of `from_bytes`
+    pieces, rows = [], blocks.reshape(_ROWS, -1)
+    for piece in QuantizedWeight.empty(values.shape, "Q5_K", device).pieces:
+        pieces.append(repack([rows[: piece.rows]], piece))  # a rehearsal would not see the kernel of `from_bytes`
+        rows = rows[piece.rows :]
     out = Tensor.empty(device, (tokens, _ROWS), FLOAT32)
-    run_plan(plan, upload(x, device, "x"), [piece], None, out)
+    run_plan(plan, upload(x, device, "x"), pieces, None, out)
     got = out.numpy()
     want = x @ values.T
     return bool((np.abs(got - want).max(axis=1) <= 3e-3 * np.abs(want).max(axis=1)).all())

@@ -57,7 +57,8 @@ def _offer(device: Device, problem: LinearProblem, kernel: str) -> Iterator[Cand
     # Either portable family takes any number of tokens, if the driver refuses all that suit this number.
     spares = sorted(PORTABLE_FAMILIES.difference(families)) if kernel == "auto" else []
     for family in (*families, *spares):
-        check = None if family in PORTABLE_FAMILIES else functools.partial(gives_known_values, device, hardware, family)
+        is_exempt = family in PORTABLE_FAMILIES and device.capabilities.has_tested_driver
+        check = None if is_exempt else functools.partial(gives_known_values, device, hardware, family)
         name, own_key = f"linear_{family.name.lower()}", f"{key}, spare" if family in spares else key
         for plan in plans(hardware, problem, [family]):
             yield Candidate(plan, own_key, {size: int(value) for size, value in plan.choice.items()}, name, check)

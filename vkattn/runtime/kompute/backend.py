@@ -46,7 +46,10 @@ def usable_through_kompute(capabilities: Capabilities, has_images: bool) -> Capa
         kept |= capabilities.features & {"storage_images", "texel_buffers"}
     limits = capabilities.limits
     texels = min(limits.texel_buffer_elements, TEXELS_PER_ROW * limits.image_size_2d)
-    work = min(limits.submission_work, submission_work(capabilities.type, capabilities.compute_units, False))
+    work = min(
+        limits.submission_work,
+        submission_work(capabilities.type, capabilities.vendor, capabilities.compute_units, False),
+    )
     return dataclasses.replace(
         capabilities,
         api_version=(1, 1),
@@ -80,8 +83,9 @@ class _Job(NamedTuple):
 
 class KomputeDispatcher(Dispatcher):
     def __init__(self, index: int, capabilities: Capabilities) -> None:
-        self.session = session = Session(_loader_index(index))
         physical, limits = physical_devices()[index], capabilities.limits
+        physical.check_driver()
+        self.session = session = Session(_loader_index(index))
         memory_bytes = min(limits.memory_bytes, physical.heaps.main_bytes)  # kp takes only device-local memory
         capabilities = dataclasses.replace(capabilities, limits=dataclasses.replace(limits, memory_bytes=memory_bytes))
         self.capabilities = usable_through_kompute(capabilities, session.has_images)

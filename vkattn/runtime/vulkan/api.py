@@ -7,19 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from vkattn.errors import DeviceLostError, NoDeviceError, OutOfMemoryError, UnsupportedError, VkattnError
+from vkattn.runtime.vulkan.loader import import_vulkan
 
 INSTALL_ADVICE = (
     "Install your GPU's Vulkan driver. On Debian or Ubuntu, `apt install libvulkan1 mesa-vulkan-drivers` brings the "
-    "loader, AMD's and Intel's drivers, and lavapipe, which runs on the CPU; on macOS, install MoltenVK"
+    "loader, AMD's and Intel's drivers, and lavapipe, which runs on the CPU; on macOS, `brew install molten-vk "
+    "vulkan-loader`; on Windows, the GPU maker's driver has all of it"
 )
 
 try:
-    import vulkan
+    vk: Any = import_vulkan()
 except OSError as error:
     raise NoDeviceError(f"the Vulkan loader (libvulkan) was not found. {INSTALL_ADVICE}") from error
 
-vk: Any = vulkan
-ffi: Any = vulkan.ffi
+ffi: Any = vk.ffi
 NULL = ffi.NULL
 CData = Any
 

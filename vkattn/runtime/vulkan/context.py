@@ -8,7 +8,7 @@ from collections.abc import Callable
 from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.vulkan.api import NULL, CData, Functions, address_of, check, ffi, vk
 from vkattn.runtime.vulkan.features import NEEDED_BITS, STRUCTS, WELCOME_BITS, FeatureChain
-from vkattn.runtime.vulkan.physical import PhysicalDevice
+from vkattn.runtime.vulkan.physical import FLOAT_CONTROLS, PhysicalDevice
 
 Cleanup = Callable[[], None]
 
@@ -24,6 +24,7 @@ class Handle:
 
 class Context:
     def __init__(self, physical: PhysicalDevice, capabilities: Capabilities) -> None:
+        physical.check_driver()
         self.physical = physical
         self.capabilities = capabilities
         wanted = WELCOME_BITS.union(*(NEEDED_BITS.get(feature, ()) for feature in capabilities.features))
@@ -33,6 +34,8 @@ class Context:
         structs = [struct for struct in STRUCTS if self.feature_bits.intersection(struct.bits)]
         self.extensions = {struct.extension for struct in structs if physical.api_version < struct.core_since}
         self.extensions |= physical.extensions & {"VK_KHR_push_descriptor", "VK_KHR_portability_subset"}
+        if physical.needs_float_controls and physical.api_version < (1, 2):
+            self.extensions.add(FLOAT_CONTROLS)
         chain = FeatureChain(structs, self.feature_bits)
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=physical.queue_family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(

@@ -2,11 +2,12 @@
 
 import functools
 import os
+import re
 from typing import Literal
 
-from vkattn.errors import NoDeviceError
+from vkattn.errors import NoDeviceError, UnsupportedError
 from vkattn.runtime.capabilities import Capabilities, DeviceType, Limits, MatrixShape
-from vkattn.runtime.vendors import vendor_of
+from vkattn.runtime.vendors import Vendor, vendor_of
 from vkattn.runtime.vulkan.api import INSTALL_ADVICE, CData, enumerate_all, ffi, text, vk
 from vkattn.runtime.vulkan.features import NEEDED_BITS, STRUCTS, FeatureChain
 from vkattn.runtime.vulkan.heaps import Heaps, memory_types
@@ -32,19 +33,20 @@ _SUBGROUP_OPERATIONS = {
     "subgroup_clustered": vk.VK_SUBGROUP_FEATURE_CLUSTERED_BIT,
     "subgroup_quad": vk.VK_SUBGROUP_FEATURE_QUAD_BIT,
 }
+_OLDEST_MOLTENVK = 1_03_00
+FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _GUESSED_COMPUTE_UNITS = {"discrete": 32, "software": os.cpu_count() or 1}
 
 
-def submission_work(kind: DeviceType, compute_units: int, matrix_units: bool) -> int:
-    """Operations for a fraction of a second; about one second in fp32 on a card that has matrix units.
-
-    Watchdogs reset a device after two seconds or more.
-    """
+def submission_work(kind: DeviceType, vendor: Vendor, compute_units: int, matrix_units: bool) -> int:
+    """Operations for a fraction of the watchdog's time; about half of it in fp32 on a card that has matrix units."""
     if kind == "software":
         return 10**9
     if kind != "discrete":
-        return 10**11 if matrix_units else 2 * 10**10
-    return min(compute_units * (15 if matrix_units else 2) * 10**10, 2 * 10**13)
+        per_second = 5 * 10**10 if matrix_units else 10**10
+    else:
+        per_second = min(compute_units * (75 if matrix_units else 10) * 10**9, 10**13)
+    return int(per_second * vendor.watchdog_seconds)
 
 
 def _version(packed: int) -> tuple[int, int]:
@@ -79,6 +81,26 @@ class PhysicalDevice:
         features = ffi.new("VkFormatProperties *")
         self.calls.vkGetPhysicalDeviceFormatProperties(self.handle, texel_format, features)
         return features
+
+    def check_driver(self) -> None:
+        """Raise if it is known to give wrong results. MoltenVK has its version as decimal digits."""
+        if self.runs_on_metal and self.properties.driverVersion < _OLDEST_MOLTENVK:
+            raise UnsupportedError(
+                f"{self.capabilities.driver} cannot specialize the size of an array; update MoltenVK to 1.3.0 or later"
+            )
+
+    @property
+    def runs_on_metal(self) -> bool:
+        """Through MoltenVK, and so through SPIRV-Cross."""
+        return bool(self._driver.driverID == vk.VK_DRIVER_ID_MOLTENVK)
+
+    @functools.cached_property
+    def needs_float_controls(self) -> bool:
+        """Whether modules should ask for infinities: the driver can promise them, and is not known to keep them."""
+        if self.capabilities.has_tested_driver or self.capabilities.type == "software":
+            return False
+        controls = self._query("FloatControlsProperties", FLOAT_CONTROLS, (1, 2))
+        return bool(controls.shaderSignedZeroInfNanPreserveFloat32)
 
     def _has(self, extension: str, core_since: tuple[int, int] | None) -> bool:
         return extension in self.extensions or (core_since is not None and self.api_version >= core_since)
@@ -121,7 +143,7 @@ class PhysicalDevice:
             subgroup_size_range=(sizes.minSubgroupSize or size, sizes.maxSubgroupSize or size),
             matrix_shapes=shapes,
             compute_units=compute_units,
-            limits=self._limits(submission_work(kind, compute_units, bool(shapes))),
+            limits=self._limits(submission_work(kind, self.vendor, compute_units, bool(shapes))),
         )
 
     def _driver_name(self) -> str:
@@ -162,7 +184,10 @@ class PhysicalDevice:
         active = self._query("ShaderCoreProperties2AMD", "VK_AMD_shader_core_properties2")
         amd = self._query("ShaderCorePropertiesAMD", "VK_AMD_shader_core_properties")
         built = amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
-        return int(nvidia.shaderSMCount or active.activeComputeUnitCount or built)
+        arm = self._query("ShaderCoreBuiltinsPropertiesARM", "VK_ARM_shader_core_builtins")
+        name = text(self.properties.deviceName)
+        listed = next((units for pattern, units in self.vendor.compute_units if re.search(pattern, name)), 0)
+        return int(nvidia.shaderSMCount or active.activeComputeUnitCount or built or arm.shaderCoreCount or listed)
 
     def _limits(self, work: int) -> Limits:
         limits = self.properties.limits

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 
+from vkattn.compiler import float_controls
 from vkattn.compiler.module import PACK_CODES, BindingKind, Module
 from vkattn.errors import OutOfMemoryError, PipelineError, UnsupportedError
 from vkattn.runtime import disk_cache, host_memory
@@ -81,6 +82,13 @@ def _specialization(kernel: Kernel) -> CData:
         entries.append((constant.id, len(data), len(packed)))
         data += packed
     return vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(data), pData=ffi.new("char[]", data))
+
+
+@functools.lru_cache(64)
+def _adapted(code: bytes, needs_float_controls: bool, runs_on_metal: bool) -> bytes:
+    if needs_float_controls:
+        code = float_controls.preserve_infinities(code)
+    return float_controls.precise_as_fma(code) if runs_on_metal else code
 
 
 def _check_compiled(result: int, kernel: Kernel) -> None:
@@ -222,7 +230,8 @@ class Pipelines:
 
     def _compile(self, kernel: Kernel, layout: Layout, cache: CData) -> Pipeline:
         """Several threads may run this at once: all that it changes are the context's entries for its own handles."""
-        context, code = self._context, kernel.module.code
+        context, physical = self._context, self._context.physical
+        code = _adapted(kernel.module.code, physical.needs_float_controls, physical.runs_on_metal)
         subgroups, stage_flags = self._subgroup_request(kernel)
         specialization = _specialization(kernel) if kernel.constants else None
         source, made = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code), ffi.new("VkShaderModule *")
