@@ -7,7 +7,7 @@ import os
 import gguf
 import numpy as np
 import pytest
-from made_up_devices import DEVICES
+from made_up_devices import H100
 
 import vkattn
 from vkattn.ops.linear import weight
@@ -56,8 +56,8 @@ def path(tmp_path):
 
 @pytest.fixture
 def gpu(pretend, monkeypatch):
-    limits = dataclasses.replace(DEVICES[0].limits, memory_bytes=80 << 30, submission_work=10**12)
-    device = pretend(dataclasses.replace(DEVICES[0], limits=limits, compute_units=132))
+    limits = dataclasses.replace(H100.limits, memory_bytes=80 << 30, submission_work=10**12)
+    device = pretend(dataclasses.replace(H100, limits=limits))
     monkeypatch.setattr(vkattn, "devices", lambda: [device.capabilities])
     monkeypatch.setattr(weight, "repack", lambda parts, target: target)  # which would read the whole file
     return device

@@ -26,7 +26,8 @@ _SHIM_SOURCES = {
     "src/drm-shim": "device drm_shim",
     "src/intel/dev": "i915/intel_device_info intel_debug intel_device_info intel_wa",
     "src/intel/tools": "intel_noop_drm_shim",
-    "src/util": "anon_file futex hash_table log os_file os_misc ralloc set simple_mtx u_call_once u_debug u_process vma",
+    "src/util": "anon_file futex hash_table log os_file os_misc ralloc set simple_mtx "
+    "u_call_once u_debug u_process vma",
 }
 _GLIBC_HAS = "ENDIAN_H LINUX_FUTEX_H MEMFD_CREATE PROGRAM_INVOCATION_NAME PTHREAD SECURE_GETENV STRUCT_TIMESPEC SYSCONF"
 

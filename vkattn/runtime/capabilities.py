@@ -94,6 +94,20 @@ class Capabilities:
         return vendor_of(self.vendor_id, self.name)
 
     @property
+    def registers(self) -> int:
+        """The 32-bit values that an invocation can hold before it spills."""
+        return self.vendor.registers
+
+    @property
+    def matrices_pay(self) -> bool:
+        """Whether it has matrix units that are expected to beat its plain arithmetic in a GEMM."""
+        return bool(self.matrix_shapes) and self.subgroup_size_range[0] >= self.vendor.fewest_matrix_lanes
+
+    @property
+    def matrices_pay_in_attention(self) -> bool:
+        return self.matrices_pay and self.vendor.matrices_pay_in_attention
+
+    @property
     def has_native_halves(self) -> bool:
         """Whether the driver's own fp16 conversions are known to round to nearest and to keep subnormals."""
         return self.vendor.native_halves

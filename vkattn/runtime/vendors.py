@@ -8,6 +8,9 @@ class Vendor:
     """The defaults are for a vendor that is not in the table."""
 
     registers: int = 128  # of 32 bits, that an invocation in the narrowest subgroup can hold before it spills
+    workgroup_registers: int = 65536  # that all the invocations of a workgroup share
+    matrices_pay_in_attention: bool = True
+    fewest_matrix_lanes: int = 0  # the matrix units pay only on GPUs whose narrowest subgroup has so many lanes
     native_halves: bool = False  # its drivers' fp16 conversions round to nearest and keep subnormals
     understates_allocations: bool = False  # it grants more than maxMemoryAllocationSize
 
@@ -39,10 +42,16 @@ _VENDORS = {
         registers=255, native_halves=True, understates_allocations=True, watchdog_seconds=2, tested_driver="NVIDIA"
     ),
     AMD: Vendor(registers=256, watchdog_seconds=2),
-    INTEL: Vendor(registers=128, watchdog_seconds=2, compute_units=_INTEL_UNITS),
-    QUALCOMM: Vendor(registers=192),
+    INTEL: Vendor(
+        registers=112,  # scalars and messages take the rest of its 128
+        matrices_pay_in_attention=False,  # even small tiles spill
+        fewest_matrix_lanes=16,  # Xe2 and later
+        watchdog_seconds=2,
+        compute_units=_INTEL_UNITS,
+    ),
+    QUALCOMM: Vendor(registers=176, workgroup_registers=49152),
     ARM: Vendor(registers=64),
-    APPLE: Vendor(registers=128, watchdog_seconds=2, compute_units=_APPLE_UNITS),
+    APPLE: Vendor(registers=128, workgroup_registers=49152, watchdog_seconds=2, compute_units=_APPLE_UNITS),
 }
 
 

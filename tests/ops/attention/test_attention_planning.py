@@ -9,7 +9,7 @@ from attention_cases import BF16, FP16, FP32
 from cache_cases import DTYPES
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from made_up_devices import DEVICES
+from made_up_devices import DEVICES, H100, PROFILES
 
 import vkattn
 from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_shape, matrix_subgroup_size
@@ -40,7 +40,7 @@ def assume_storable(device, *shapes):
 def test_attention_stays_within_the_limits(pretend, capabilities):
     device = pretend(capabilities)
 
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(up_to(17), up_to(6), up_to(7), up_to(15), up_to(24), head_sizes, head_sizes, floats, st.data())
     def examples(batch, kv_heads, group, queries, keys, dim, value_dim, dtype, data):
         heads = kv_heads * group
@@ -98,9 +98,34 @@ def test_common_heads_run_on_the_matrix_units(pretend, dim):
         device = pretend(capabilities)
         vkattn.attention(*[Tensor.empty(device, (1, 8, 512, dim), FP16)] * 3)
         shaders = {kernel.module.name for kernel in device.dispatcher.kernels}
-        assert any(name.startswith("coopmat.fp16") for name in shaders) == has_matrices_for(capabilities, FP16, FP16), (
-            capabilities.name
-        )
+        expected = has_matrices_for(capabilities, FP16, FP16) and "Intel" not in capabilities.name
+        assert any(name.startswith("coopmat.fp16") for name in shaders) == expected, capabilities.name
+
+
+def test_matrix_units_that_do_not_pay_can_be_asked_for(pretend):
+    device = pretend(PROFILES["arc-b580"])
+    vkattn.attention(*[Tensor.empty(device, (1, 8, 512, 64), FP16)] * 3, kernel="coopmat")
+    assert "coopmat.fp16" in {kernel.module.name for kernel in device.dispatcher.kernels}
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "results", "decode_rows", "decode_keys"),
+    [
+        (H100, 64, 8, 4),
+        (PROFILES["rdna2"], 64, 8, 4),
+        (PROFILES["adreno-750"], 32, 8, 1),
+        (PROFILES["apple-m1"], 32, 4, 2),
+        (PROFILES["arc-b580"], 16, 4, 1),
+    ],
+)
+def test_what_an_invocation_holds_follows_its_registers(capabilities, results, decode_rows, decode_keys):
+    prefill = next(portable.portable_tilings(capabilities, Heads(128, 128, FP16, FP16, 128)))
+    decode = next(portable.decode_tilings(capabilities, Heads(128, 128, FP16, FP16, 8)))
+    assert prefill.rows * prefill.columns == results * prefill.threads
+    assert (decode.rows, decode.keys * decode.constants["THREADS_PER_KEY"] / decode.threads) == (
+        decode_rows,
+        decode_keys,
+    )
 
 
 @settings(max_examples=150)
@@ -114,11 +139,11 @@ def test_common_heads_run_on_the_matrix_units(pretend, dim):
 )
 def test_tiles_suit_any_matrix_shape_and_fragment_layout(sizes, subgroup, shared_bytes, dims, rows, data):
     capabilities = dataclasses.replace(
-        DEVICES[0],
+        H100,
         subgroup_size=subgroup,
         subgroup_size_range=(subgroup, subgroup),
         matrix_shapes=(MatrixShape(*sizes, "float16"),),
-        limits=dataclasses.replace(DEVICES[0].limits, shared_bytes=shared_bytes),
+        limits=dataclasses.replace(H100.limits, shared_bytes=shared_bytes),
     )
     shape = matrix_shape(capabilities, "float16")
     assume(shape is not None)

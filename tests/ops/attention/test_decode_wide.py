@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from attention_cases import BF16, FP16, assert_close, check, every_option, normal, on_gpu, paged, qkv, run
-from made_up_devices import DEVICES
+from made_up_devices import H100
 
 import vkattn
 from vkattn import reference
@@ -126,7 +126,7 @@ def test_mla_as_planned(device, heads, queries):
     [(16, 1, 576, 512), (128, 1, 576, 512), (128, 4, 576, 512), (8, 1, 256, 256)],
 )
 def test_a_gpu_takes_it_unless_there_is_a_score_mod(pretend, heads, queries, dim, value_dim):
-    device = pretend(DEVICES[0])
+    device = pretend(H100)
     q, k = Tensor.empty(device, (16, heads, queries, dim), FP16), Tensor.empty(device, (16, 1, 4096, dim), FP16)
     for score_mod in (None, lambda score, b, h, q_idx, kv_idx: 2 * score):
         with kernels_of(device) as kernels:

@@ -3,7 +3,7 @@
 import dataclasses
 
 import pytest
-from made_up_devices import DEVICES
+from made_up_devices import H100
 
 from vkattn.dtypes import FLOAT16
 from vkattn.ops.attention.plan.portable import decode_tiling
@@ -20,4 +20,4 @@ pytestmark = pytest.mark.once
 def test_a_device_that_is_already_busy_splits_only_many_keys(workgroups, keys, splits):
     tiling = decode_tiling(Heads(128, 128, FLOAT16, FLOAT16, 4), 128, 4, 4, resident=2)
     tiling = dataclasses.replace(tiling, uses_matrix_units=True)
-    assert key_splits(dataclasses.replace(DEVICES[0], compute_units=132), tiling, workgroups, keys) == splits
+    assert key_splits(H100, tiling, workgroups, keys) == splits

@@ -134,8 +134,12 @@ def test_tiles_fit_the_device_and_hold_a_models_rows(capabilities):
         for columns in (width * vectors for vectors in (1, 3, 8, 72, 500, 2048, 4096, 10**6)):
             tile = plan.norm_tile(capabilities, columns, width)
             assert tile.threads <= limits.workgroup_invocations and tile.threads % tile.row_threads == 0
-            assert 1 <= tile.vectors * width <= 64
-            if capabilities.type == "discrete" and width >= 4 and columns <= 32_768:
+            assert 1 <= tile.vectors * width <= min(64, capabilities.registers // 2)
+            if (
+                capabilities.type == "discrete"
+                and width >= 4
+                and columns <= (16_384 if "Intel" in capabilities.name else 32_768)
+            ):
                 assert columns <= tile.columns < 2 * columns
 
 

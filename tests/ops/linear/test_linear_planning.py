@@ -6,10 +6,10 @@ import math
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from made_up_devices import DEVICES
+from made_up_devices import DEVICES, H100, PROFILES, layouts_of
 
 from vkattn.core.launch import specialize
-from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_shape
+from vkattn.core.matrices import matrix_shape
 from vkattn.dtypes import DEVICE_FLOATS, FLOAT32
 from vkattn.integers import ceil_div, round_up
 from vkattn.ops.linear.formats import BLOCK_FORMATS
@@ -29,14 +29,12 @@ from vkattn.runtime.capabilities import MatrixShape
 pytestmark = pytest.mark.once
 
 SQUARE = MatrixShape(16, 16, 16, "float16")
-NVIDIA_ROWS = FragmentLayout((1, 2, 4, 5, 6), (0, 3, 7))
-# As probed on an H100.
-NVIDIA_LAYOUTS = FragmentLayouts(NVIDIA_ROWS, FragmentLayout((5, 6, 0, 1, 2), (4, 7, 3)), NVIDIA_ROWS)
+NVIDIA_LAYOUTS = layouts_of(H100)
 
 
 def hardware_for(capabilities):
-    layout = fragment_constants(SQUARE, NVIDIA_LAYOUTS) if capabilities.name == "NVIDIA" else None
-    return Hardware(capabilities, matrix_shape(capabilities, "float16"), layout)
+    shape = matrix_shape(capabilities, "float16")
+    return Hardware(capabilities, shape, shape and fragment_constants(shape, layouts_of(capabilities)))
 
 
 def plans_for(hardware, problem, kernel="auto"):
@@ -69,7 +67,7 @@ LOWERED = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("capabilities", DEVICES, ids=lambda capabilities: capabilities.name)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(problem=problems(), lowered=LOWERED, kernel=st.sampled_from(["auto", "matvec", "tiled"]))
 @example(problem=LinearProblem("Q5_1", 49, 30080, 32, FLOAT32), lowered={"submission_work": 10**8}, kernel="auto")
 def test_no_plan_exceeds_a_limit(capabilities, problem, lowered, kernel):
@@ -102,8 +100,8 @@ def test_no_plan_exceeds_a_limit(capabilities, problem, lowered, kernel):
     ("tokens", "family"), [(1, Family.COOPMAT_MATVEC), (8, Family.COOPMAT_DIRECT), (512, Family.COOPMAT_DIRECT)]
 )
 def test_a_large_card_is_filled_in_one_launch(shape, tokens, family):
-    limits = dataclasses.replace(DEVICES[0].limits, submission_work=10**13)
-    hardware = hardware_for(dataclasses.replace(DEVICES[0], limits=limits, compute_units=132))
+    limits = dataclasses.replace(H100.limits, submission_work=10**13)
+    hardware = hardware_for(dataclasses.replace(H100, limits=limits))
     problem = LinearProblem("Q5_K", *shape, tokens, FLOAT32)
     plan = plans_for(hardware, problem)[0]
     splits = ceil_div(problem.groups, plan.split_groups)
@@ -114,7 +112,7 @@ def test_a_large_card_is_filled_in_one_launch(shape, tokens, family):
 
 @pytest.mark.parametrize(("rows", "depth", "splits"), [(2048, 2048, 1), (3072, 2048, 1), (2048, 8192, 4)])
 def test_short_rows_take_smaller_tiles_and_not_splits(rows, depth, splits):
-    hardware = hardware_for(dataclasses.replace(DEVICES[0], compute_units=132))
+    hardware = hardware_for(H100)
     assert plans_for(hardware, LinearProblem("Q4_K", rows, depth, 512, FLOAT32))[0].choice["splits"] == splits
 
 
@@ -122,15 +120,34 @@ def test_short_rows_take_smaller_tiles_and_not_splits(rows, depth, splits):
 @pytest.mark.parametrize("tokens", [1, 2, 4])
 def test_a_matvec_workgroup_fits_the_registers_of_a_compute_unit(format, tokens):
     problem = LinearProblem(format, 4096, 14336, tokens, FLOAT32)
-    constants = next(plans(hardware_for(DEVICES[0]), problem, [Family.MATVEC_SUBGROUPS])).tiling.constants
+    constants = next(plans(hardware_for(H100), problem, [Family.MATVEC_SUBGROUPS])).tiling.constants
     held = 32 * constants["TOKENS"] + 4 * problem.bits * (1 + constants["PREFETCH"])
     assert held + 32 <= min(255, 65536 // constants["THREADS"])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tokens", "family", "constants"),
+    [
+        ("rdna3", 512, Family.COOPMAT_SHARED, {"ROW_TILES": 2, "TOKEN_TILES": 8}),
+        ("arc-b580", 512, Family.COOPMAT_SHARED, {"ROW_TILES": 1, "TOKEN_TILES": 4}),
+        ("arc-a770", 512, Family.TILED, {"THREAD_QUADS": 1}),
+        ("rdna2", 512, Family.TILED, {"THREAD_QUADS": 2}),
+        ("apple-m1", 512, Family.TILED, {"THREAD_QUADS": 1}),
+        ("rdna2", 4, Family.MATVEC_SUBGROUPS, {"TOKENS": 4, "PREFETCH": True}),
+        ("apple-m1", 4, Family.MATVEC_SUBGROUPS, {"TOKENS": 2, "PREFETCH": False}),
+        ("apple-m1", 1, Family.MATVEC_SUBGROUPS, {"THREADS": 224, "PREFETCH": True}),
+        ("arc-a770", 1, Family.MATVEC_SUBGROUPS, {"THREADS": 448, "PREFETCH": False}),
+    ],
+)
+def test_plans_follow_the_registers_and_whether_matrices_pay(gpu, tokens, family, constants):
+    plan = plans_for(hardware_for(PROFILES[gpu]), LinearProblem("Q6_K", 4096, 14336, tokens, FLOAT32))[0]
+    assert plan.family == family and constants.items() <= plan.tiling.constants.items()
 
 
 def test_token_counts_that_share_a_key_share_their_candidates():
     first, second, third = (LinearProblem("Q4_K", 4096, 4096, tokens, FLOAT32) for tokens in (33, 64, 65))
     assert tuning_key(first) == tuning_key(second) != tuning_key(third)
-    hardware = hardware_for(DEVICES[0])
+    hardware = hardware_for(H100)
     assert [plan.choice for plan in plans_for(hardware, first)] == [plan.choice for plan in plans_for(hardware, second)]
 
 

@@ -10,7 +10,7 @@ _VECTOR_BYTES = 16
 _THREADS = 128  # of a workgroup, unless one row needs more
 _MOST_ROW_THREADS = 512
 _VECTORS = 4  # that an invocation of a norm loads at once, while its row can take more invocations
-_MOST_VALUES = 64  # that it keeps in registers
+_MOST_VALUES = 64  # that it keeps in registers, if it has twice as many of those
 _MOST_VECTORS = 16
 
 
@@ -36,7 +36,9 @@ def norm_tile(capabilities: Capabilities, columns: int, width: int) -> NormTile:
     else:
         # A short row still gets 4 or 8 invocations, so that each load takes 64 or 128 adjacent bytes of it.
         row_threads = next_power_of_two(max(ceil_div(row_vectors, _VECTORS), min(ceil_div(row_vectors, 2), 8)))
-        vectors, most_vectors = 1, min(_MOST_VALUES // width, _MOST_VECTORS)
+        registers = min(capabilities.registers, capabilities.vendor.workgroup_registers // _MOST_ROW_THREADS)
+        most_values = min(_MOST_VALUES, previous_power_of_two(registers // 2))
+        vectors, most_vectors = 1, min(most_values // width, _MOST_VECTORS)
     row_threads = min(row_threads, _most_threads(limits), _MOST_ROW_THREADS, previous_power_of_two(fitting))
     vectors = max(vectors, ceil_div(row_vectors, row_threads))
     if vectors > most_vectors:

@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 
 from vkattn.dtypes import FLOAT32
-from vkattn.integers import ceil_div, even_share, next_power_of_two, round_up
+from vkattn.integers import ceil_div, even_share, next_power_of_two, previous_power_of_two, round_up
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
 from vkattn.runtime.capabilities import Capabilities
+
+# The registers with which `portable` holds 8 × 8 and 4 × 8 results an invocation, by the compilers of `make vendors`.
+_LARGE_TILE_REGISTERS, _MEDIUM_TILE_REGISTERS = 255, 128
+# Those that `decode` takes for a chunk of a row, with its accumulator; and for all but rows and keys.
+_ROW_REGISTERS, _OTHER_REGISTERS = 16, 36
 
 
 def portable_tiling(
@@ -36,10 +41,16 @@ def portable_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Atten
     if capabilities.type == "software":  # compile time grows with the unrolled code
         yield portable_tiling(heads, 32, 8, 4, 32, 64, 8, 4)
         return
-    if heads.rows > 32 and capabilities.type == "discrete":
+    if capabilities.registers < _MEDIUM_TILE_REGISTERS:  # each invocation sums 4 × 4 scores, and as many results
+        threads_per_row = 32 if heads.value_dim > 64 else 16
+        for threads in (256, 128):
+            if threads // threads_per_row * 4 <= heads.rows:
+                yield portable_tiling(heads, threads, threads_per_row, 4, 4 * threads_per_row, 128, 16, 8)
+        yield portable_tiling(heads, 64, 16, 4, 32, 64, 16, 8)
+        return
+    if heads.rows > 32 and capabilities.type == "discrete" and capabilities.registers >= _LARGE_TILE_REGISTERS:
         yield portable_tiling(heads, 256, 16, 8, 128, 128, 16 if heads.head_dim % 32 else 32, 16)
         yield portable_tiling(heads, 128, 16, 8, 128, 128, 16, 16)
-    # Few registers, for integrated and mobile GPUs.
     yield portable_tiling(heads, 128, 16, 4, 64, 128, 16, 8)
     yield portable_tiling(heads, 64, 8, 4, 32, 64, 16, 8)
 
@@ -66,7 +77,11 @@ def decode_tilings(capabilities: Capabilities, heads: Heads) -> Iterator[Attenti
     if capabilities.type == "software":
         yield decode_tiling(heads, 32, 2, min(rows, 4))
         return
-    in_flight = 4 // next_power_of_two(thread_chunks) // (2 if heads.kv_dtype == FLOAT32 else 1)
+    spare = (capabilities.registers - _OTHER_REGISTERS) // thread_chunks
+    rows = min(rows, previous_power_of_two(max((spare - 8) // _ROW_REGISTERS, 1)))
+    key_registers = 16 if heads.kv_dtype == FLOAT32 else 8  # for a chunk of K and one of V
+    in_flight = min(32 // next_power_of_two(thread_chunks), spare - rows * _ROW_REGISTERS) // key_registers
+    in_flight = previous_power_of_two(max(in_flight, 1))
     for threads in (128, 256, 64):
-        for thread_keys in dict.fromkeys((max(in_flight, 1), max(in_flight // 2, 1), 1)):
+        for thread_keys in dict.fromkeys((in_flight, max(in_flight // 2, 1), 1)):
             yield decode_tiling(heads, threads, thread_keys, rows)

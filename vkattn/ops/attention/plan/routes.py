@@ -38,7 +38,8 @@ def auto_routes(
 
     "wide" is no value of `kernel=`: it is the one form of `decode` that also suits many rows.
     """
-    routes = ["coopmat", "portable"] if has_matrices_for(capabilities, q_dtype, kv_dtype) else ["portable"]
+    on_matrices = capabilities.matrices_pay_in_attention and has_matrices_for(capabilities, q_dtype, kv_dtype)
+    routes = ["coopmat", "portable"] if on_matrices else ["portable"]
     if queries == 1 or (queries <= _MOST_DECODE_QUERIES and queries * group <= _MOST_DECODE_ROWS):
         routes.insert(0, "decode")
     elif widest > _MOST_COOPMAT_DIM and capabilities.type != "software":

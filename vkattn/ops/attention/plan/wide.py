@@ -10,7 +10,7 @@ from vkattn.ops.attention.plan.coopmat import MOST_DECODE_DIM
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads
 from vkattn.runtime.capabilities import Capabilities, MatrixShape
 
-_REGISTERS = 210  # a lane's share of its 255 for tiles
+_OTHER_REGISTERS = 45  # that a lane needs beside its tiles
 _MOST_TILINGS = 3  # that are offered, so that the other forms of `decode` are too
 
 
@@ -59,5 +59,6 @@ def tilings(capabilities: Capabilities, heads: Heads, shape: MatrixShape) -> Ite
     choices = [(2, 1, 2), (2, 1, 1), (4, 1, 2), (4, 1, 1), (8, 1, 2), (8, 1, 1)]
     if heads.rows > size:
         choices = [(4, 2, 2), (8, 2, 2), (8, 2, 1), *choices]
-    offered = (tiling(capabilities, heads, shape, *choice) for choice in choices if registers(*choice) <= _REGISTERS)
+    most = capabilities.registers - _OTHER_REGISTERS
+    offered = (tiling(capabilities, heads, shape, *choice) for choice in choices if registers(*choice) <= most)
     yield from itertools.islice((each for each in offered if each.fits(capabilities, heads)), _MOST_TILINGS)

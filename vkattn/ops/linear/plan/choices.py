@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from vkattn.integers import ceil_div, previous_power_of_two, round_up
+from vkattn.integers import ceil_div, next_power_of_two, previous_power_of_two, round_up
 from vkattn.ops.linear.formats import BLOCK_FORMATS, QUAD
-from vkattn.ops.linear.plan.tilings import Choice, Family, Hardware, LinearProblem
+from vkattn.ops.linear.plan.tilings import Choice, Family, Hardware, LinearProblem, matvec_registers
 
 
 def choices(hardware: Hardware, problem: LinearProblem, family: Family) -> Iterator[Choice]:
@@ -25,11 +25,14 @@ def _matvec(hardware: Hardware, problem: LinearProblem, family: Family) -> Itera
     tokens = min(problem.tokens, 4 if problem.bits < 32 else 2)
     if hardware.is_software and tokens > 1:
         tokens = 4  # one pipeline for them all
+    while not hardware.is_software and tokens > 1 and matvec_registers(tokens) > capabilities.registers:
+        tokens //= 2
     common = {"family": family, "tokens": tokens, "splits": 1}
     if not hardware.is_software:
         limits = capabilities.limits
         # An invocation holds 32 registers of each token and 4 for each bit of a code; larger workgroups would spill.
-        most_threads = 512 if tokens == 1 and problem.bits < 32 else 256
+        registers = min(128 if tokens == 1 and problem.bits < 32 else 256, next_power_of_two(capabilities.registers))
+        most_threads = capabilities.vendor.workgroup_registers // registers
         passes = ceil_div(problem.groups, min(most_threads, limits.workgroup_invocations, limits.workgroup_size[0]))
         threads = round_up(ceil_div(problem.groups, passes), capabilities.subgroup_size)
         # Enough quads to a workgroup that all workgroups are resident at once.
@@ -41,11 +44,21 @@ def _matvec(hardware: Hardware, problem: LinearProblem, family: Family) -> Itera
         yield common | {"threads": 16, "quads": quads}
 
 
+def _tiled_registers(quads: int, tokens: int) -> int:
+    """An invocation's accumulators, a vector of each token, and the rest."""
+    return (quads + 1) * QUAD * tokens + 48
+
+
 def _tiled(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
     sizes = [(64, 32, 1, 4), (32, 32, 1, 4)]
     if not hardware.is_software:
-        wide = [(256, 128, 2, 8), (128, 128, 2, 8)] if problem.tokens > 32 else []
-        sizes = [*wide, (128, 128, 1, 8), (128, 64, 1, 8), (128, 64, 1, 4), *sizes]
+        registers = hardware.capabilities.registers
+        if registers >= _tiled_registers(2, 8):
+            wide = [(256, 128, 2, 8), (128, 128, 2, 8)]
+        else:
+            wide = [(256, 128, 1, 8 if registers >= _tiled_registers(1, 8) else 4)]
+        narrow = [(128, 128, 1, 8), (128, 64, 1, 8)] if registers >= _tiled_registers(1, 8) else []
+        sizes = [*(wide if problem.tokens > 32 else []), *narrow, (128, 64, 1, 4), *sizes]
     for threads, rows, quads, tokens in sizes:
         choice = {"family": Family.TILED, "threads": threads, "rows": rows, "thread_quads": quads}
         for splits in _splits(hardware, problem, rows, threads * quads * QUAD // rows * tokens, 512 // threads):
@@ -57,9 +70,13 @@ def _shared(hardware: Hardware, problem: LinearProblem) -> Iterator[Choice]:
     sizes = [(2, 1, 2), (1, 1, 1)]
     if not hardware.is_software:
         token_tiles = ceil_div(min(problem.tokens, 128), shape.n)
-        most_tiles = 128 * lanes // (shape.m * shape.n)  # accumulators may take 128 registers
-        tiles = max(min(token_tiles, most_tiles // 2), 1)
-        sizes = [(4, 2, tiles), (4, 2, ceil_div(tiles, 2)), (4, 1, ceil_div(tiles, 2)), *sizes]
+        tile_registers = shape.m * shape.n // lanes
+        if hardware.has_many_registers:  # accumulators may take 128
+            tiles = max(min(token_tiles, 64 // tile_registers), 1)
+            sizes = [(4, 2, tiles), (4, 2, ceil_div(tiles, 2)), (4, 1, ceil_div(tiles, 2)), *sizes]
+        else:  # they take a quarter, and more subgroups share each tile of x
+            tiles = max(min(token_tiles, next_power_of_two(hardware.capabilities.registers) // 4 // tile_registers), 1)
+            sizes = [(16, 1, tiles), (8, 1, tiles), (4, 1, ceil_div(tiles, 2)), *sizes]
     for subgroups, row_tiles, token_tiles in sizes:
         choice = {"family": Family.COOPMAT_SHARED, "threads": subgroups * lanes, "row_tiles": row_tiles}
         choice |= {"token_tiles": token_tiles, "step_groups": ceil_div(shape.k, 32)}

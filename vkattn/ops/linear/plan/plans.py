@@ -84,6 +84,8 @@ def families_for(hardware: Hardware, problem: LinearProblem, kernel: str) -> lis
     if kernel == "auto":
         few = problem.tokens <= _most_matvec_tokens(hardware, problem)
         wanted = [*_MATVEC, *_COOPMAT] if few else [*_COOPMAT, Family.TILED]
+        if not hardware.capabilities.matrices_pay:  # last, where tuning can still find them
+            wanted.sort(key=lambda family: family in _COOPMAT)
     else:
         wanted = list({"matvec": _MATVEC, "coopmat": _COOPMAT}.get(kernel, (Family.TILED,)))
     if problem.rows < hardware.capabilities.compute_units * _FEW_ROWS_PER_UNIT:
@@ -93,7 +95,7 @@ def families_for(hardware: Hardware, problem: LinearProblem, kernel: str) -> lis
 
 def _most_matvec_tokens(hardware: Hardware, problem: LinearProblem) -> int:
     """The matrix units win sooner on large weights, where their two extra dispatches do not count."""
-    if hardware.shape is None or hardware.is_software:
+    if hardware.shape is None or hardware.is_software or not hardware.capabilities.matrices_pay:
         return 8
     return 2 if problem.rows * problem.depth > _SMALL_WEIGHTS else 4
 
@@ -107,7 +109,8 @@ def _suits(hardware: Hardware, problem: LinearProblem, family: Family) -> bool:
         return can_reduce
     if family == Family.COOPMAT_SHARED:
         return shape is not None
-    if layout is None or hardware.is_software:  # a software driver takes many seconds to compile the other two
+    # The other two have only large tiles, which a software driver also takes many seconds to compile.
+    if layout is None or hardware.is_software or not hardware.has_many_registers:
         return False
     if family == Family.COOPMAT_DIRECT:
         return True

@@ -57,6 +57,11 @@ class Hardware(NamedTuple):
         return self.capabilities.type == "software"
 
     @property
+    def has_many_registers(self) -> bool:
+        """Whether it holds the matrix kernels' large tiles."""
+        return self.capabilities.registers >= 255
+
+    @property
     def lanes(self) -> int:
         return matrix_subgroup_size(self.capabilities)
 
@@ -102,6 +107,11 @@ class LinearTiling:
         return ceil_div(groups, self.step_groups) * self.step_loops + self.other_loops
 
 
+def matvec_registers(tokens: int, prefetched_bits: int = 0) -> int:
+    """About what an invocation of linear_matvec.comp holds, if it prefetches codes of so many bits."""
+    return 40 + 36 * tokens + (12 + 5 * prefetched_bits if prefetched_bits else 0)
+
+
 def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> LinearTiling:
     family = Family(choice["family"])
     constants: dict[str, Scalar] = {
@@ -113,7 +123,8 @@ def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Li
     if family == Family.TILED:
         return _tiled(choice, constants)
     if family in (Family.MATVEC, Family.MATVEC_SUBGROUPS):
-        constants["PREFETCH"] = problem.bits <= 8 and not hardware.is_software
+        fits = matvec_registers(choice["tokens"], problem.bits) <= hardware.capabilities.registers
+        constants["PREFETCH"] = problem.bits <= 8 and fits and not hardware.is_software
         return _matvec(hardware.capabilities, choice, constants)
     if family == Family.COOPMAT_MATVEC:
         return _coopmat_matvec(hardware, choice, constants)
