@@ -179,7 +179,10 @@ void store_rows() {
     share_along_rows(row_sum);
     REPEAT(quad, ROW_QUADS) {
         vec4 totals = vec4(0);
-        REPEAT(other, THREADS_PER_ROW) totals += probs[probs_start(quad) + other];
+        // Unrolled past 16, the loads are all held at once, and spill on Intel.
+        const uint unrolled = THREADS_PER_ROW < 16 ? THREADS_PER_ROW : 16;
+        REPEAT(other, unrolled) totals += probs[probs_start(quad) + other];
+        [[dont_unroll]] for (uint at = unrolled; at < THREADS_PER_ROW; at++) totals += probs[probs_start(quad) + at];
         REPEAT(i, 4) if (first_row + thread_row(quad * 4 + i) < end_row) {
             uint r = quad * 4 + i;
             Row row = row_at(first_row + thread_row(r));
