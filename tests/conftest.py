@@ -20,6 +20,7 @@ from hypothesis import HealthCheck, settings
 from made_up_backend import offer_only
 
 import vkattn
+from vkattn.core import tuning
 from vkattn.core.matrix_order import assume_unknown
 from vkattn.ops.attention.plan.routes import FUSED_ROUTES
 
@@ -167,23 +168,40 @@ def pretend(monkeypatch, make_device):
     return open_device
 
 
-@pytest.fixture(params=FUSED_ROUTES)
-def fused(request, device):
-    """The name of each fused attention kernel that the device has."""
-    if request.param == "coopmat":
-        needs(device, "cooperative_matrix")
-    if CONFIGURATION == "kompute" and request.param == "portable":
-        pytest.skip("the configuration is about the back end, which `decode` uses in the same way")
-    return request.param
+LARGE_TILES = pytest.param("coopmat, large tiles", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=[*FUSED_ROUTES, "coopmat, any layout"])
-def target(request, device, make_device):
-    """(device, kernel) for each fused attention kernel, and for the variant that knows no fragment layout."""
-    kernel = request.param.split(",")[0]
+@pytest.fixture
+def large_tiles(device, monkeypatch):
+    """Gives calls on few keys the tiles of long ones, which small tests would otherwise never reach on a GPU."""
+    monkeypatch.setattr("vkattn.ops.attention.routing.fitted_to_call", lambda capabilities, heads, *call: heads)
+    tuning.plans(device).clear()
+    yield
+    tuning.plans(device).clear()
+
+
+def kernel_named(request, device):
+    kernel, _, form = request.param.partition(", ")
     if kernel == "coopmat":
         needs(device, "cooperative_matrix")
-    return (device if kernel == request.param else assume_unknown(make_device())), kernel
+    if form == "large tiles":
+        request.getfixturevalue("large_tiles")
+    return kernel
+
+
+@pytest.fixture(params=[*FUSED_ROUTES, LARGE_TILES])
+def fused(request, device):
+    """The name of each fused attention kernel that the device has."""
+    if CONFIGURATION == "kompute" and request.param == "portable":
+        pytest.skip("the configuration is about the back end, which `decode` uses in the same way")
+    return kernel_named(request, device)
+
+
+@pytest.fixture(params=[*FUSED_ROUTES, LARGE_TILES, "coopmat, any layout"])
+def target(request, device, make_device):
+    """(device, kernel) for each fused attention kernel, and for the variant that knows no fragment layout."""
+    kernel = kernel_named(request, device)
+    return (assume_unknown(make_device()) if request.param.endswith("any layout") else device), kernel
 
 
 @pytest.fixture

@@ -33,11 +33,23 @@
 #define pack_operands(pair) packFloat2x16(f16vec2(pair))
 #endif
 
+// With TRANSPOSED defined, and M = N, the driver is given every matrix transposed, and computes Cᵀ += Bᵀ·Aᵀ.
+// Nothing changes for the including shader but the fragment layouts.
+#ifdef TRANSPOSED
+#define MatA coopmat<Operand, gl_ScopeSubgroup, K, M, gl_MatrixUseB>
+#define MatB coopmat<Operand, gl_ScopeSubgroup, N, K, gl_MatrixUseA>
+#define MatAcc coopmat<float, gl_ScopeSubgroup, N, M, gl_MatrixUseAccumulator>
+#define multiply_add(a, b, c) coopMatMulAdd(b, a, c)
+#define ROW_MAJOR gl_CooperativeMatrixLayoutColumnMajor
+#define COLUMN_MAJOR gl_CooperativeMatrixLayoutRowMajor
+#else
 #define MatA coopmat<Operand, gl_ScopeSubgroup, M, K, gl_MatrixUseA>
 #define MatB coopmat<Operand, gl_ScopeSubgroup, K, N, gl_MatrixUseB>
 #define MatAcc coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
-#define MatSum MatAcc  // another name, which users' shaders may have
+#define multiply_add coopMatMulAdd
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
+#endif
+#define MatSum MatAcc  // another name, which users' shaders may have
 
 #endif

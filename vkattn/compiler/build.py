@@ -28,11 +28,18 @@ def build(
         code = toolchain.compile(
             read_sources(shader_dir / variant.source, folders), variant.defines, folders, variant.target
         )
-        code = rewrite.bake(code, baked or {})
+        baked = {name: str(value) for name, value in variant.baked.items()} | dict(baked or {})
+        code = rewrite.bake(code, baked)
         if variant.optimize:
             code = rewrite.mark_outlined(code, variant.outlined, True)
-            code = toolchain.optimize(code, variant.target, fold_constants=bool(baked))
+            code = rewrite.declare_extensions(code, variant.hidden_extensions, False)
+            code = toolchain.optimize(
+                code, variant.target, fold_constants=bool(baked), is_valid=not variant.hidden_extensions
+            )
+            code = rewrite.declare_extensions(code, variant.hidden_extensions, True)
             code = rewrite.mark_outlined(code, variant.outlined, False)  # the driver is to inline them
+        if variant.baked:
+            code = rewrite.without_id_gaps(code)
         code = rewrite.strip(code, keep_block_names=variant.keep_block_names)
         toolchain.validate(code, variant.target)
     except ShaderCompileError as error:

@@ -61,6 +61,7 @@ class Bundle:
         texts = read_sources(self.shader_dir / variant.source, [self.shader_dir / "include"])
         files = {Path(os.path.relpath(path, self.shader_dir)).as_posix(): _hash(text) for path, text in texts.items()}
         inputs = [variant.source, files, dict(variant.defines), variant.target, variant.optimize, *variant.outlined]
+        inputs += [*variant.baked.items(), *variant.hidden_extensions]
         return _hash(json.dumps(inputs, sort_keys=True).encode())
 
     def _manifest(self) -> dict[str, Any]:

@@ -68,6 +68,17 @@ def bake(code: bytes, values: Mapping[str, str]) -> bytes:
     return with_instructions(code, body)
 
 
+def without_id_gaps(code: bytes) -> bytes:
+    """Number the specialization constants from 0, as the dispatchers need."""
+    body = list(instructions(code))
+    places = [at for at, (op, operands) in enumerate(body) if op == Op.DECORATE and operands[1] == Decoration.SPEC_ID]
+    ids = sorted({body[at].operands[2] for at in places})
+    for at in places:
+        *target, spec_id = body[at].operands
+        body[at] = Instruction(Op.DECORATE, (*target, ids.index(spec_id)))
+    return with_instructions(code, body)
+
+
 def mark_outlined(code: bytes, functions: Collection[str], outlined: bool) -> bytes:
     """Forbid inlining the named functions, or allow it again. GLSL has no word for that."""
     ids, body = set(), []
@@ -77,6 +88,16 @@ def mark_outlined(code: bytes, functions: Collection[str], outlined: bool) -> by
         elif op == Op.FUNCTION and operands[1] in ids:
             operands = (*operands[:2], _DONT_INLINE * outlined, *operands[3:])
         body.append(Instruction(op, operands))
+    return with_instructions(code, body)
+
+
+def declare_extensions(code: bytes, names: Collection[str], declared: bool) -> bytes:
+    """Add the declarations of these extensions, or drop them."""
+    body = [each for each in instructions(code) if each.op != Op.EXTENSION or to_text(each.operands) not in names]
+    after_capabilities = sum(each.op == Op.CAPABILITY for each in body)
+    for name in names if declared else ():
+        words = (int.from_bytes(name.encode()[at : at + 4], "little") for at in range(0, len(name) + 1, 4))
+        body.insert(after_capabilities, Instruction(Op.EXTENSION, tuple(words)))
     return with_instructions(code, body)
 
 

@@ -84,9 +84,10 @@ class Toolchain:
                 raise ShaderCompileError(_with_lines_quoted(said, sources)) from None
             return output.read_bytes()
 
-    def optimize(self, code: bytes, target: str, *, fold_constants: bool = False) -> bytes:
+    def optimize(self, code: bytes, target: str, *, fold_constants: bool = False, is_valid: bool = True) -> bytes:
         """The passes of `glslc -O`. Unused bindings and constants stay, so that variants share one interface."""
         passes = ["--fold-spec-const-op-composite"] if fold_constants else []
+        passes += [] if is_valid else ["--skip-validation"]
         passes += ["--preserve-bindings", "--preserve-spec-constants", "-O", "--compact-ids"]
         return _run(self.optimizer, f"--target-env={target}", *passes, "-", "-o", "-", stdin=code)
 

@@ -26,6 +26,9 @@ class Variant:
     optimize: bool = True  # turn off where spirv-opt mishandles the shader
     # Functions that spirv-opt must not inline, so that a driver can fold their constants once, and not at every call.
     outlined: tuple[str, ...] = ()
+    # Extensions that spirv-opt is not told of. It skips most passes if it sees one that they are not yet cleared for.
+    hidden_extensions: tuple[str, ...] = ()
+    baked: Mapping[str, int] = field(default_factory=dict)  # specialization constants that it has fixed
     precision_is_constant: bool = False  # it is fp32 or fp16 by its specialization constants named *format
     keep_block_names: bool = False  # a user may bind by them
 

@@ -29,6 +29,18 @@ class FragmentLayouts:
     b: FragmentLayout | None
     acc: FragmentLayout | None
 
+    def transposed(self, size: int) -> "FragmentLayouts":
+        """As a shader that defines TRANSPOSED sees them (include/matrix.glsl), where all are `size` × `size`."""
+        half = size.bit_length() - 1
+
+        def swapped(bits: Sequence[int]) -> tuple[int, ...]:
+            return tuple((bit + half) % (2 * half) for bit in bits)
+
+        layouts = (self.b, self.a, self.acc)
+        return FragmentLayouts(
+            *(each and FragmentLayout(swapped(each.lane_bits), swapped(each.element_bits)) for each in layouts)
+        )
+
 
 def fragment_layout(flat_indices: Sequence[Sequence[int]], size: int) -> FragmentLayout | None:
     """The layout that gives `flat_indices[lane][element]`, for a matrix of `size` elements, if there is one."""

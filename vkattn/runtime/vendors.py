@@ -12,6 +12,8 @@ class Vendor:
     matrices_pay_in_attention: bool = True
     fewest_matrix_lanes: int = 0  # the matrix units pay only on GPUs whose narrowest subgroup has so many lanes
     native_halves: bool = False  # its drivers' fp16 conversions round to nearest and keep subnormals
+    reads_operands_along_k: bool = False  # its matrix units load any other order an element at a time
+    most_matrix_subgroups: int = 8  # in a workgroup of attention
     understates_allocations: bool = False  # it grants more than maxMemoryAllocationSize
 
     watchdog_seconds: float = 0.5  # the least that its drivers allow a submission; Panfrost's and msm's are 0.5
@@ -41,7 +43,7 @@ _VENDORS = {
     NVIDIA: Vendor(
         registers=255, native_halves=True, understates_allocations=True, watchdog_seconds=2, tested_driver="NVIDIA"
     ),
-    AMD: Vendor(registers=256, watchdog_seconds=2),
+    AMD: Vendor(registers=256, reads_operands_along_k=True, most_matrix_subgroups=16, watchdog_seconds=2),
     INTEL: Vendor(
         registers=112,  # scalars and messages take the rest of its 128
         matrices_pay_in_attention=False,  # even small tiles spill

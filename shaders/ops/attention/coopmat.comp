@@ -5,7 +5,7 @@
 #version 450
 // Coherent loads cannot be moved past a barrier, so the driver issues each prefetch where it is written.
 #define KV_ACCESS workgroupcoherent readonly
-#define PROGRAM_FIRST_ID 40
+#define PROGRAM_FIRST_ID 43
 #include "matrix_problem.glsl"
 #include "matrix_tiles.glsl"
 
@@ -25,6 +25,7 @@ uint block_row(uint r) { return gl_SubgroupID * SUBGROUP_ROWS + r * M; }
 bool fast_path_allowed() { return HAS_FAST_PATH && !masks_every_tile(); }
 
 #include "matrix_softmax.glsl"
+#include "matrix_bias.glsl"
 #include "matrix_result.glsl"
 
 MatA queries[ROW_TILES * DEPTH_TILES];
@@ -49,7 +50,7 @@ void multiply_keys() {
         coopMatLoad(keys, tiles, c * N * KEY_STRIDE + d * K / 8, KEY_STRIDE, COLUMN_MAJOR);
         REPEAT(r, ROW_TILES) {
             uint at = r * SCORE_TILES + c;
-            qk[at] = coopMatMulAdd(queries[r * DEPTH_TILES + d], keys, qk[at]);
+            qk[at] = multiply_add(queries[r * DEPTH_TILES + d], keys, qk[at]);
         }
     }
 }
@@ -57,10 +58,11 @@ void multiply_keys() {
 void multiply_values() {
     REPEAT(c, PROB_TILES) REPEAT(d, COLUMN_TILES) {
         MatB values;
-        coopMatLoad(values, tiles, VALUES_AT + c * K * VALUE_STRIDE + d * N / 8, VALUE_STRIDE, ROW_MAJOR);
+        if (VALUES_BY_COLUMN) coopMatLoad(values, tiles, value_columns_at(d) + c * K / 8, COLUMN_STRIDE, COLUMN_MAJOR);
+        else coopMatLoad(values, tiles, VALUES_AT + c * K * VALUE_STRIDE + d * N / 8, VALUE_STRIDE, ROW_MAJOR);
         REPEAT(r, ROW_TILES) {
             uint at = r * COLUMN_TILES + d;
-            acc[at] = coopMatMulAdd(probs[r * PROB_TILES + c], values, acc[at]);
+            acc[at] = multiply_add(probs[r * PROB_TILES + c], values, acc[at]);
         }
     }
 }
@@ -96,6 +98,7 @@ bool general_step(int tile, float accumulated, float headroom) {
     vec2 next_mask = mask_range(next);
     multiply_keys();
     stage_values();
+    fetch_bias(tile, true);
     fetch_keys(next, false);
     barrier();
     float least_rescale = softmax_general_path(tile, fast_path_allowed(), accumulated, headroom);
@@ -117,9 +120,12 @@ bool fast_step(int tile, out bool overflowed) {
     vec2 next_mask = mask_range(next);
     multiply_keys();
     stage_values();
+    fetch_bias(tile, false);
     fetch_keys(next, true);
-    barrier();
+    // With one row tile, a subgroup that is ahead does better to spend the wait on its softmax.
+    if (ROW_TILES > 1) barrier();
     softmax_fast_path(tile);
+    if (ROW_TILES == 1) barrier();
     float total = tile_sum[0];
     REPEAT(row, ROW_TILES * LANE_ROWS) if (row > 0) total += tile_sum[row];
     multiply_values();

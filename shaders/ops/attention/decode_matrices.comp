@@ -5,7 +5,9 @@
 // permutation as K, and the result's columns are put back in order when they are stored (channel_at).
 // Each subgroup takes keys of its own, and their results are merged at the end.
 #version 450
-#define PROGRAM_FIRST_ID 39
+#define PROGRAM_FIRST_ID 40
+layout(constant_id = 39) const bool MERGES_SPLITS = false;  // see merge_by_last.glsl
+#define SPLITS_KEYS (PARTIAL || MERGES_SPLITS)
 #include "matrix_problem.glsl"
 
 // The layout of a B operand, in the form of LANE_BITS and ELEMENT_BITS. The masks mark the bits of an element's row
@@ -30,6 +32,10 @@ const uint ROW_TILES = 1;
 uint block_row(uint r) { return 0; }
 
 #include "matrix_softmax.glsl"
+
+float element_score(float product, RowTerms terms, int tile, uint r, uint c, uint e, bool masked) {
+    return score_of(product, terms, tile + int(c * N + matrix_column(e)), masked);
+}
 
 const uint RESULT_STRIDE = SLICE_COLUMNS + 1;
 shared float merged_acc[BLOCK_ROWS * RESULT_STRIDE];
@@ -208,6 +214,13 @@ void store_rows() {
     }
 }
 
+vec4 split_quad(uint row, uint quad) {
+    uint at = row * RESULT_STRIDE + 4 * quad;
+    return vec4(merged_acc[at], merged_acc[at + 1], merged_acc[at + 2], merged_acc[at + 3]);
+}
+
+#include "merge_by_last.glsl"
+
 void main() {
     if (!find_work()) return;
     locate_lane();
@@ -229,5 +242,6 @@ void main() {
         } while (tile < keys_end);
     }
     merge_subgroups();
-    store_rows();
+    if (MERGES_SPLITS) merge_by_last();
+    else store_rows();
 }

@@ -51,8 +51,13 @@ float scaled(float product) {
 // A third of the work of `softcapped`, and off by up to 2⁻²² of the cap. Where that is low, 16-bit results hide it.
 float low_softcapped(float score) { return p.softcap - 2 * p.softcap / (exp2(score * (2 * LOG2_E / p.softcap)) + 1); }
 
+float bias_of(RowTerms terms, int key_index, bool masked) {
+    uint index = uint(masked ? min(key_index, key_count - 1) : key_index);
+    return HAS_BIAS ? LOAD_ELEMENT(side1, BIAS_FORMAT, terms.bias_start + index * parameters.bias_strides.w) : 0;
+}
+
 // A tile is not `masked` if it is known to be open, and all its keys to be visible.
-float score_of(float product, RowTerms terms, int key_index, bool masked) {
+float biased_score(float product, float bias, RowTerms terms, int key_index, bool masked) {
     float score = scaled(product);
     bool hidden = key_index >= terms.visible.y || (HAS_LEFT_BOUND && key_index < terms.visible.x);
     hidden = masked && (hidden || (has_mask_bits() && !is_shown(terms.shown, key_index)));
@@ -66,12 +71,8 @@ float score_of(float product, RowTerms terms, int key_index, bool masked) {
         score = capped;
     }
     bool has_float_mask = masked && HAS_MASK && MASK_FORMAT != FORMAT_BOOL;
-    float bias = 0, mask = 0;
-    if (HAS_BIAS) {
-        uint index = uint(masked ? min(key_index, key_count - 1) : key_index);
-        bias = LOAD_ELEMENT(side1, BIAS_FORMAT, terms.bias_start + index * parameters.bias_strides.w);
-        hidden = hidden || bias < LOWEST;
-    }
+    float mask = 0;
+    if (HAS_BIAS) hidden = hidden || bias < LOWEST;
     if (masked && HAS_MASK) {
         mask = mask_term(terms.mask_start, key_index);
         hidden = hidden || mask < LOWEST;
@@ -82,6 +83,10 @@ float score_of(float product, RowTerms terms, int key_index, bool masked) {
     if (HAS_ALIBI) score -= terms.slope * float(abs(terms.position - key_index));
     if (PART_OF_POOL) hidden = hidden || !is_bound(min(key_index, key_count - 1));
     return hidden ? HIDDEN : score;
+}
+
+float score_of(float product, RowTerms terms, int key_index, bool masked) {
+    return biased_score(product, bias_of(terms, key_index, masked), terms, key_index, masked);
 }
 
 // Whether all the tile's keys are visible to the rows `first` to `last`.

@@ -1,8 +1,8 @@
 // The online softmax on a subgroup's matrices, from `qk`, the products Q·Kᵀ, to `probs`, the A operand of P·V.
-// The including shader declares ROW_TILES, SCORE_TILES, COLUMN_TILES and block_row.
+// The including shader declares ROW_TILES, SCORE_TILES, COLUMN_TILES, block_row and element_score.
 
 const uint PROB_TILES = SCORE_TILES / TILES_PER_OPERAND;
-const float PROB_CAP = 16384;  // the largest P on the fast path, within fp16
+const float PROB_CAP = 61440;  // the largest P on the fast path; exact in both fp16 and bf16
 
 MatAcc qk[ROW_TILES * SCORE_TILES];
 MatA probs[ROW_TILES * PROB_TILES];
@@ -25,6 +25,9 @@ void begin_softmax() {
 
 RowTerms lane_terms(uint r, uint h) { return terms_of(row_at(first_row + block_row(r) + matrix_row(h))); }
 
+// score_of, for element e of qk's matrix (r, c).
+float element_score(float product, RowTerms terms, int tile, uint r, uint c, uint e, bool masked);
+
 // The fast path, for a tile with no masking: P against row_max as it stands. It needs no reduction across lanes and
 // no rescaling, so P·V can follow Q·Kᵀ at once. P is clamped to PROB_CAP, but tile_sum is not, and so shows
 // afterwards whether any was clamped.
@@ -35,9 +38,7 @@ void softmax_fast_path(int tile) {
         REPEAT(e, ELEMENTS) {
             uint row = r * LANE_ROWS + lane_row_of(e);
             float score = read_element(qk[r * SCORE_TILES + c], e);
-            if (has_score_terms()) {
-                score = score_of(score, lane_terms(r, lane_row_of(e)), tile + int(c * N + matrix_column(e)), false);
-            }
+            if (has_score_terms()) score = element_score(score, lane_terms(r, lane_row_of(e)), tile, r, c, e, false);
             uncapped[e] = exp2(fma(score, has_score_terms() ? LOG2_E : p.scale * LOG2_E, row_max[row] * -LOG2_E));
             tile_sum[row] = c == 0 && element_flat_index(e) % N == 0 ? uncapped[e] : tile_sum[row] + uncapped[e];
         }
@@ -71,7 +72,7 @@ float softmax_general_path(int tile, bool may_redo, float accumulated, float hea
             REPEAT(e, ELEMENTS) {
                 uint h = lane_row_of(e);
                 float product = read_element(qk[r * SCORE_TILES + c], e);
-                scores[c * ELEMENTS + e] = score_of(product, terms[h], tile + int(c * N + matrix_column(e)), true);
+                scores[c * ELEMENTS + e] = element_score(product, terms[h], tile, r, c, e, true);
                 new_max[h] = max(new_max[h], scores[c * ELEMENTS + e]);
             }
         }

@@ -27,6 +27,10 @@ layout(push_constant) uniform Problem {
 #include "result.glsl"
 #include "side_inputs.glsl"
 
+#ifndef SPLITS_KEYS
+#define SPLITS_KEYS PARTIAL
+#endif
+
 const uint POSITIONS_FIXED = 0;
 const uint POSITIONS_FROM_LENGTHS = 1;  // add the item's key count
 const uint POSITIONS_PER_ITEM = 2;      // add the item's q_offset
@@ -131,7 +135,7 @@ uvec2 schedule() {
 // These two set the block's rows, its keys and its split, and return the number of splits.
 uint find_block_of_item(uint entry) {
     uint blocks = CEIL_DIV(p.rows, BLOCK_ROWS);
-    split = PARTIAL ? entry / blocks : 0;
+    split = SPLITS_KEYS ? entry / blocks : 0;
     block_number = blocks - 1 - (entry - split * blocks);
     first_row = block_number * BLOCK_ROWS;
     end_row = p.rows;
@@ -181,7 +185,7 @@ bool find_work() {
         const int tile = int(TILE_KEYS);
         keys_begin = visible_keys(row_at(first_row)).x / tile * tile;
         keys_end = visible_keys(row_at(first_row + BLOCK_ROWS - 1)).y;
-        if (PARTIAL) {
+        if (SPLITS_KEYS) {
             uint tiles = uint(CEIL_DIV(max(keys_end - keys_begin, 0), tile));
             uint each = tiles / splits, spare = tiles % splits;
             keys_begin += int(split * each + min(split, spare)) * tile;

@@ -12,7 +12,7 @@ SCORES = {
     **{f"falling by {step}": KEYS[::-1] * step for step in (0.02, 0.2, 3.0)},
     **{
         f"spikes of {height}": np.isin(KEYS, (3, 100, 101, 230)) * height
-        for height in (6.0, 9.5, 10.0, 12.0, 95.0, 6e4)
+        for height in (6.0, 9.5, 10.0, 11.0, 12.0, 14.0, 95.0, 6e4)
     },
     "spikes that grow towards the start": (KEYS % 64 == 7) * KEYS[::-1] / 6,
     "a step": (KEYS < 200) * 9.0,

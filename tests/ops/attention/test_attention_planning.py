@@ -105,7 +105,7 @@ def test_common_heads_run_on_the_matrix_units(pretend, dim):
 def test_matrix_units_that_do_not_pay_can_be_asked_for(pretend):
     device = pretend(PROFILES["arc-b580"])
     vkattn.attention(*[Tensor.empty(device, (1, 8, 512, 64), FP16)] * 3, kernel="coopmat")
-    assert "coopmat.fp16" in {kernel.module.name for kernel in device.dispatcher.kernels}
+    assert "coopmat.fp16.plain" in {kernel.module.name for kernel in device.dispatcher.kernels}
 
 
 @pytest.mark.parametrize(

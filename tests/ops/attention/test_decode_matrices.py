@@ -13,6 +13,7 @@ from vkattn.core.matrices import matrix_shape
 from vkattn.dtypes import Q4_0, Q8_0, QUANTIZED
 from vkattn.ops.attention import routing
 from vkattn.ops.attention.plan.coopmat import decode_tilings
+from vkattn.ops.attention.plan.splits import key_splits
 from vkattn.ops.attention.plan.tiling import Heads, row_class
 
 
@@ -70,3 +71,20 @@ def test_quantized_cache(device, size, stored, limit):
         got = cache.attend(q)
     assert_close(got, want)
     assert reference.relative_error(got, reference.attention(q, k, v * FP16.type(size))) < limit
+
+
+@pytest.mark.once
+def test_the_last_split_to_finish_merges_them(device):
+    """In one dispatch, with the same bits each time, and whatever the call before it left behind."""
+    q, k, v = qkv(batch=2, heads=3, kv_heads=1, queries=1, keys=5200, dim=8, value_dim=10)
+    k[0, :, 77:] = v[0, :, 77:] = np.nan
+    options = {"kv_lens": [77, 5200], "sinks": normal(3)}
+    arrays = resident(device, (q, k, v))
+    with on_matrices(device, *arrays) as tiling:
+        vkattn.attention(arrays[0], arrays[1], arrays[2], kv_lens=[5200, 0], sinks=options["sinks"])
+        with device.profile() as profile:
+            results = [vkattn.attention(*arrays, **options).numpy() for _ in range(3 if is_software(device) else 300)]
+    assert {record.kernel for record in profile.records} == {"decode.fp16"}
+    assert key_splits(device.capabilities, tiling, 2, 5200) > 1
+    assert_close(results[0], reference.attention(q, k, v, **options))
+    assert all(np.array_equal(each, results[0]) for each in results)

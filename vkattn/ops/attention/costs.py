@@ -6,7 +6,7 @@ from vkattn.integers import ceil_div, spans
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES
 from vkattn.ops.attention.mask_tiles import tile_layout
-from vkattn.ops.attention.plan.splits import key_splits, keys_per_dispatch
+from vkattn.ops.attention.plan.splits import blocks_in_full_waves, key_splits, keys_per_dispatch
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 
 _MOST_SCRATCH_BYTES = 64 << 20  # of partial results, and again of a mask's bits
@@ -33,6 +33,18 @@ def keys_in_reach(call: AttentionCall, tiling: AttentionTiling, keys: int) -> in
     """How many of `keys` one block of rows may see."""
     left, right = call.bounds
     return keys if left is None or right is None else min(keys, left + right + tiling.rows)
+
+
+def queries_in_full_waves(call: AttentionCall, tiling: AttentionTiling) -> int:
+    """All of them, unless the rest are better run apart, with their keys split so that they fill the device too."""
+    items, heads, queries, _ = call.q.shape
+    kv_heads = call.k.shape[1]
+    if call.bounds != (None, None) or any(term is not None for term in (call.mask, call.mask_mod, call.kv_lens)):
+        return queries  # blocks of unequal lengths make no waves
+    per_block = items * kv_heads * ceil_div(call.out.shape[3], tiling.columns)
+    blocks = ceil_div(queries * heads // kv_heads, tiling.rows)
+    kept = blocks_in_full_waves(call.device.capabilities, tiling, blocks, per_block, call.keys)
+    return min(kept * tiling.rows * kv_heads // heads, queries)
 
 
 def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:

@@ -5,7 +5,8 @@ from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, round_up
 from vkattn.ops.attention import costs, launchers
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
-from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, cut
+from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, cut, cut_queries
+from vkattn.ops.attention.exchange import exchange_for
 from vkattn.ops.attention.plan.splits import loops_of, merge_shape
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 
@@ -17,6 +18,11 @@ def run_fused(call: AttentionCall, tiling: AttentionTiling) -> None:
     elif call.q_offset is None:
         call.position = call.keys - queries if call.kv_lens is None else -queries
     tiling = costs.with_options(tiling, call)
+    for share in cut_queries(call, costs.queries_in_full_waves(call, tiling)):
+        _run_share(share, tiling)
+
+
+def _run_share(call: AttentionCall, tiling: AttentionTiling) -> None:
     pieces = costs.key_pieces(call, tiling)
     for part in cut(
         call, pieces[0].keys, pieces[0].pages, tiling.rows, lambda part: _axis_over_limit(part, tiling, pieces)
@@ -60,7 +66,9 @@ def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiec
     parts = sum(piece.splits for piece in pieces)
     record = launchers.record_floats(value_dim)
     work_per_key = _work_per_key(call, tiling)
-    partials = Tensor.empty(call.device, (items, heads, queries, parts * record), FLOAT32) if parts > 1 else None
+    exchange, partials = exchange_for(call, tiling, pieces), None
+    if parts > 1 and exchange is None:
+        partials = Tensor.empty(call.device, (items, heads, queries, parts * record), FLOAT32)
     first = 0
     for piece in pieces:
         reach = costs.keys_in_reach(call, tiling, piece.keys)
@@ -71,6 +79,7 @@ def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiec
             None if partials is None else partials.narrow(3, first * record, piece.splits * record),
             loops=loops_of(tiling, reach, piece.splits),
             work=work_per_key * reach,
+            exchange=exchange,
         )
         first += piece.splits
     if partials is not None:

@@ -12,6 +12,7 @@ from vkattn.ops.attention.call import AttentionCall, KeyPiece, WorkList
 from vkattn.ops.attention.mask_tiles import mask_tiles
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.ops.attention.side_inputs import side_inputs, used_strides
+from vkattn.ops.attention.variants import PLAIN
 
 UNBOUNDED = 2**30  # a side of a window that no distance reaches
 _L2_ELEMENTS = 1 << 24  # of K and V; about what a large GPU's L2 cache holds
@@ -27,6 +28,13 @@ def _is_multiple(tensor: Tensor, row: int, unit: int) -> bool:
     (items, heads, rows, _), strides = tensor.shape, tensor.strides
     steps = (strides[0] * (items > 1), strides[1] * (heads > 1), strides[2] * (rows > 1))
     return math.gcd(row, tensor.offset, *steps) % unit == 0
+
+
+def _bias_loads(bias: Tensor | None, piece: KeyPiece) -> int:
+    """As matrix_tiles.glsl numbers them."""
+    if bias is None or bias.dtype.itemsize != 2 or bias.strides[3] != 1:
+        return 0
+    return 2 if _is_multiple(bias.narrow(3, piece.first_key, piece.keys), piece.keys, 8) else 1
 
 
 def _result_constants(
@@ -79,8 +87,9 @@ def launch_fused(
     loops: int,
     work: int,
     work_list: WorkList | None = None,
+    exchange: Tensor | None = None,
 ) -> None:
-    """One dispatch: into `partials`, or else straight into the call's outputs.
+    """One dispatch: into `partials`, or else into the call's outputs, its splits merged through `exchange`.
 
     `partials` is [B,H,Lq,splits × record], or with a work list [1,H,its records,record].
     """
@@ -120,6 +129,9 @@ def launch_fused(
     }
     if tiling.stores_chunks:
         constants["RESULT_IN_CHUNKS"] = _is_multiple(result, value_dim, 8)
+        constants["BIAS_LOADS"] = _bias_loads(bias, piece) if constants["KEY_ORDER"] else 0
+    if exchange is not None:
+        constants["MERGES_SPLITS"], lse = True, exchange
     if tiling.finds_values_in_keys:
         constants["VALUES_IN_KEYS"] = k.dtype not in QUANTIZED and is_first_columns(v, k)
     push = row_strides("result", result) | row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
@@ -139,6 +151,9 @@ def launch_fused(
     if call.score_mod is not None:
         shader += ".score_mod"
         constants |= call.score_mod.program.constants
+    elif (plain := PLAIN.get(shader)) and plain.baked.items() <= constants.items():
+        shader = plain.name
+        constants = {name: value for name, value in constants.items() if name not in plain.baked}
     entries = ceil_div(queries * group, tiling.rows) * piece.splits
     if work_list is not None:
         entries, items = work_list.shape.block_entries, 1

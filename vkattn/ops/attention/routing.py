@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, DType
 from vkattn.ops.attention import costs, fused, listed
 from vkattn.ops.attention.call import AttentionCall, Packing
+from vkattn.ops.attention.plan.coopmat import fitted_to_call
 from vkattn.ops.attention.plan.routes import auto_routes, fitting_tilings, has_matrices_for
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads, row_class
 from vkattn.ops.attention.plan.work_list import deals_out_keys
@@ -25,10 +27,11 @@ from vkattn.ops.attention.ported import cross, staged
 from vkattn.runtime.device import Device
 
 _MOST_CANDIDATES = 8
+_Routes = tuple[tuple[str, Heads], ...]
 
 
 class _Problem(NamedTuple):
-    routes: tuple[tuple[str, Heads], ...]  # in the order to try
+    routes: _Routes  # in the order to try
     options: tuple[bool, ...] = ()  # which are in use
     score_mod: Program | None = None
 
@@ -70,16 +73,27 @@ def _choose(call: AttentionCall, kernel: str, route: str, queries: int, run: Cal
     options = tuple(term is not None for term in (*terms, call.mask_mod, call.packing))
     score_mod = None if call.score_mod is None else call.score_mod.program
     routes = _routes(call.q, call.k, call.out.shape[3], queries, route)
+    if call.packing is None:
+        routes = _fitted(routes, call.q, call.keys, call.bias is not None)
     problem = _Problem(routes, options, score_mod)
     _CHOOSER.run(call.device, problem, kernel, run)
 
 
 def candidates(q: Tensor, k: Tensor, v: Tensor) -> tuple[str, list[tuning.Choice]]:
     """The tuning key of `attention(q, k, v)`, and the tiles that it could use, the default first."""
-    return _CHOOSER.rivals(q.device, _Problem(_routes(q, k, v.shape[3], q.shape[2], "auto")))
+    routes = _fitted(_routes(q, k, v.shape[3], q.shape[2], "auto"), q, k.shape[2], False)
+    return _CHOOSER.rivals(q.device, _Problem(routes))
 
 
-def _routes(q: Tensor, k: Tensor, value_dim: int, queries: int, kernel: str) -> tuple[tuple[str, Heads], ...]:
+def _fitted(routes: _Routes, q: Tensor, keys: int, has_bias: bool) -> _Routes:
+    rows = math.prod(q.shape[:3])
+    return tuple(
+        (route, fitted_to_call(q.device.capabilities, heads, rows, keys, has_bias) if route == "coopmat" else heads)
+        for route, heads in routes
+    )
+
+
+def _routes(q: Tensor, k: Tensor, value_dim: int, queries: int, kernel: str) -> _Routes:
     group = q.shape[1] // k.shape[1]
     routes = [kernel]
     if kernel == "auto":
@@ -94,6 +108,7 @@ def _routes(q: Tensor, k: Tensor, value_dim: int, queries: int, kernel: str) -> 
 def _offer(device: Device, problem: _Problem, kernel: str) -> Iterator[Candidate[AttentionTiling]]:
     for route, heads in problem.routes:
         sizes = f"D {heads.head_dim}, Dv {heads.value_dim}, {heads.rows} rows"
+        sizes += f", tiles of {heads.tile_keys} keys" * (heads.tile_keys < 64)
         key = f"attention {route}: {heads.q_dtype.name} on {heads.kv_dtype.name}, {sizes}"
         for tiling in _tilings(device, route, heads):
             if problem.score_mod is not None and not tiling.takes_score_mod:

@@ -10,8 +10,10 @@ _FIXED_LOOPS = 2048  # set aside for loading Q and storing results
 FEWEST_SPLIT_KEYS = 256  # fewer do not pay for the merge
 _FEWEST_BUSY_SPLIT_KEYS = 2560  # the same, where nearly all matrix units have a workgroup without splitting
 _FEWEST_DECODE_SPLIT_KEYS = 64  # a few rows have small partial results, so once there is a merge, more splits are cheap
+_SPLITS_IN_FLIGHT = 16  # but only as many as merge_by_last.glsl reads at once
 _MOST_DECODE_ROWS = 16
 _FEWEST_PIECE_KEYS = 1024
+_MOST_WAVES = 6  # with more, an idle part of the last does not pay for a merge
 
 
 def loops_of(tiling: AttentionTiling, keys: int, splits: int) -> int:
@@ -29,8 +31,26 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
     if tiling.uses_matrix_units and tiling.rows <= _MOST_DECODE_ROWS and keys >= 2 * fewest_keys and not is_busy:
         fewest_keys = max(_FEWEST_DECODE_SPLIT_KEYS, tiling.keys)
     to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // fewest_keys)
+    if tiling.merges_splits and to_fill > 1:
+        to_fill = min(to_fill, max(_SPLITS_IN_FLIGHT, keys // FEWEST_SPLIT_KEYS))
+        tiles = ceil_div(keys, tiling.keys)
+        to_fill = ceil_div(tiles, ceil_div(tiles, to_fill))  # more would not make the longest split shorter
     limits = capabilities.limits
     return max(min(to_fill, most_splits(limits)), fewest_splits(limits, tiling, keys))
+
+
+def blocks_in_full_waves(
+    capabilities: Capabilities, tiling: AttentionTiling, blocks: int, per_block: int, keys: int
+) -> int:
+    """How many of a head's `blocks` to run unsplit, where each such block makes `per_block` equal workgroups in all.
+
+    A wave is as many workgroups as the device runs at once. A last wave that is under a third full leaves it idle.
+    """
+    wave = max(capabilities.compute_units * tiling.resident, 1)
+    waves = blocks * per_block // wave
+    kept = waves * wave // per_block
+    pays = tiling.uses_matrix_units and 1 <= waves <= _MOST_WAVES and keys >= _FEWEST_BUSY_SPLIT_KEYS
+    return kept if pays and kept and 0 < 3 * (blocks - kept) * per_block <= wave else blocks
 
 
 def fewest_splits(limits: Limits, tiling: AttentionTiling, keys: int) -> int:

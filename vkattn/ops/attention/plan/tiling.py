@@ -10,13 +10,14 @@ from vkattn.runtime.capabilities import Capabilities
 
 
 class Heads(NamedTuple):
-    """What tiles depend on. Lengths enter only through `rows`, so a new length seldom needs a new pipeline."""
+    """What tiles depend on. Lengths enter only through the last two, so a new length seldom needs a new pipeline."""
 
     head_dim: int
     value_dim: int
     q_dtype: DType
     kv_dtype: DType
     rows: int  # queries × heads per KV head, as `row_class` rounds it
+    tile_keys: int = 64  # the most that suit the call's keys, on the matrix units
 
 
 def row_class(route: str, rows: int) -> int:
@@ -40,6 +41,7 @@ class AttentionTiling:
     relayouts_fragments: bool = False  # through shared memory, which works with any fragment layout
     stores_chunks: bool = False  # it writes results 16 bytes at a time where their rows allow it
     finds_values_in_keys: bool = False  # it reads only K where V is a view of K's first columns
+    merges_splits: bool = False  # it can do without merge.comp
     takes_score_mod: bool = True
 
     @property

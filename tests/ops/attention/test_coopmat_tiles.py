@@ -1,0 +1,107 @@
+"""The forms of `coopmat` that only some devices or some calls get, run on whatever matrix units there are."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from attention_cases import BF16, FP16, assert_close, check, is_software, normal, on_gpu, qkv
+
+import vkattn
+from vkattn import reference
+from vkattn.core import matrix_order
+from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_shape
+from vkattn.ops.attention import fused
+from vkattn.ops.attention.call import AttentionCall
+from vkattn.ops.attention.plan import coopmat
+from vkattn.ops.attention.plan.tiling import Heads
+from vkattn.runtime.capabilities import MatrixShape
+from vkattn.runtime.vendors import AMD
+
+pytestmark = pytest.mark.once
+UNKNOWN = FragmentLayouts(None, None, None)
+
+
+def tiling_for(device, q, v, keys, layouts=None, vendor_id=None, transposed=False):
+    shape = matrix_shape(device.capabilities, q.dtype.name)
+    if shape is None:
+        pytest.skip(f"no cooperative matrices of {q.dtype.name}")
+    capabilities = dataclasses.replace(device.capabilities, vendor_id=vendor_id or device.capabilities.vendor_id)
+    heads = Heads(q.shape[3], v.shape[3], q.dtype, q.dtype, 128)
+    subgroups = 1 if is_software(device) else 4
+    columns = -(-v.shape[3] // shape.n) * shape.n
+    layouts = layouts or matrix_order.probe(device, shape)
+    return coopmat.tiling(capabilities, heads, shape, layouts, subgroups, 1, keys, columns, transposed)
+
+
+def check_tiling(device, tiling, q, k, v, bias=None, causal=False):
+    """Returns the kernels that ran."""
+    shape = (*q.shape[:3], v.shape[3])
+    arrays = (vkattn.to_device(each, device) for each in (q, k, v, np.full(shape, np.nan, q.dtype)))
+    call = AttentionCall(device, *arrays, scale=0.3, causal=causal, bias=bias)
+    with device.profile() as profile, device.operation():
+        fused.run_fused(call, tiling)
+    bias = None if bias is None else bias.numpy()
+    assert_close(call.out.numpy(), reference.attention(q, k, v, scale=0.3, causal=causal, bias=bias))
+    return [record.kernel for record in profile.records]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_values_staged_by_column_and_transposed_products(device, transposed):
+    q, k, v = qkv(queries=70, keys=150, dim=8, value_dim=16)
+    tiling = tiling_for(device, q, v, 16 if is_software(device) else 64, UNKNOWN, AMD, transposed)
+    assert tiling.constants["VALUES_BY_COLUMN"] and tiling.shader.endswith(".transposed") == transposed
+    check_tiling(device, tiling, q, k, v, causal=True)
+
+
+def test_accumulators_like_b_operands_stay_in_registers_once_transposed():
+    by_column, by_row = FragmentLayout((0, 1, 2, 3, 7), (4, 5, 6)), FragmentLayout((4, 5, 6, 7, 3), (0, 1, 2))
+    shape, rdna4 = MatrixShape(16, 16, 16, "float16"), FragmentLayouts(a=by_row, b=by_column, acc=by_column)
+    assert not coopmat.works_in_registers(shape, rdna4)
+    assert rdna4.transposed(16) == FragmentLayouts(a=by_row, b=by_column, acc=by_row)
+    assert coopmat.works_in_registers(shape, rdna4.transposed(16))
+
+
+@pytest.mark.parametrize("layouts", [None, UNKNOWN])
+@pytest.mark.parametrize(("keys", "first"), [(200, 0), (197, 3), on_gpu(64, 8), on_gpu(193, 0), on_gpu(1, 1)])
+@pytest.mark.parametrize("dtype", [FP16, on_gpu(BF16)])
+def test_a_bias_is_fetched_in_runs_at_any_alignment(device, dtype, keys, first, layouts):
+    q, k, v = qkv(heads=2, kv_heads=1, queries=9, keys=keys, dtype=dtype)
+    terms = 3 * normal(1, 2, 9, first + keys)
+    terms[..., :first], terms[0, 0, 1, first + 1 :: 3] = np.nan, -np.inf
+    bias = vkattn.to_device(terms.astype(dtype), device)[..., first:]
+    if is_software(device) and layouts is None:  # a lane has a column, so a run of 8 needs a tile of 64
+        if first:
+            pytest.skip("one such tile is enough to compile")
+        tiling = tiling_for(device, q, v, 64)
+        tiling = dataclasses.replace(tiling, own_constants={**tiling.own_constants, "HAS_FAST_PATH": False})
+    else:
+        tiling = tiling_for(device, q, v, 16 if is_software(device) else 64, layouts)
+    assert tiling.constants["KEY_ORDER"]
+    check_tiling(device, tiling, q, k, v, bias=bias)
+
+
+def test_only_a_call_with_no_options_gets_the_plain_variant(device):
+    q, k, v = qkv()
+    tiling = tiling_for(device, q, v, 16)
+    assert check_tiling(device, tiling, q, k, v, causal=True) == ["coopmat.fp16.plain"]
+    assert check_tiling(device, tiling, q[..., :7], k[..., :7], v) == ["coopmat.fp16"]
+
+
+def test_the_last_wave_splits_its_keys(device):
+    """One block more than the device runs at once."""
+    q, _, v = qkv()
+    tiling = tiling_for(device, q, v, 16)
+    tiling = dataclasses.replace(tiling, resident=max(tiling.resident * (not is_software(device)), 3))
+    blocks = device.capabilities.compute_units * tiling.resident + 1
+    q, k, v = qkv(heads=1, queries=blocks * tiling.rows - 3, keys=2600)
+    kernels = check_tiling(device, tiling, q, k, v)
+    assert [name.split(".")[0] for name in kernels] == ["coopmat", "coopmat", "merge"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 80, 128, 256])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 300, 300), (12, 400, 77), (24, 197, 197)])
+def test_the_tiles_of_calls_on_few_keys(device, dim, batch, queries, keys):
+    q, k, v = qkv(batch=batch, heads=4, kv_heads=2, queries=queries, keys=keys, dim=dim)
+    assert_close(vkattn.attention(q, k, v, device=device), reference.attention(q, k, v))
+    check(device, "auto", q[:2], k[:2], v[:2], causal=True)
