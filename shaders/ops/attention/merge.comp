@@ -1,5 +1,5 @@
 // Merges a row's partial results over disjoint keys (split-KV). THREADS_PER_QUAD invocations share a quad, which is
-// four columns, and take the parts in turn. Grid: (queries × slices of columns, heads, items), or
+// four columns, and take the partial results in turn. Grid: (queries × slices of columns, heads, items), or
 // with a work list (its entries × slices, heads, 1).
 #version 450
 #include "common.glsl"
@@ -10,14 +10,14 @@ layout(push_constant) uniform Problem {
     uint lse_offset, lse_batch, lse_head;
     uint sinks_offset;
     uint list_offset, first_entry;
-    uint parts;  // with a work list, of each split
+    uint partial_count;  // with a work list, of each split
 } p;
 
 #include "result.glsl"
 
 layout(constant_id = 8) const uint THREADS_PER_QUAD = 16;
-layout(constant_id = 9) const uint PARTS_IN_FLIGHT = 4;
-layout(constant_id = 10) const bool FROM_LSE = false;  // the parts are finished results, with their LSE as row_max
+layout(constant_id = 9) const uint PARTIALS_IN_FLIGHT = 4;
+layout(constant_id = 10) const bool FROM_LSE = false;  // they are finished results, with their LSE as row_max
 layout(constant_id = 11) const bool IS_LISTED = false;
 
 layout(binding = 2) readonly buffer Sinks { float sinks[]; };
@@ -47,42 +47,42 @@ void update_row_max(float new_max) {
     row_max = new_max;
 }
 
-// A part with no keys may hold any values.
-void add_part(vec4 part_acc, float part_max, float part_sum) {
-    float prob = prob_of(part_max, row_max);
-    if (part_sum != 0) acc += part_acc * prob;
-    row_sum += part_sum * prob;
+// A split with no keys may hold any values.
+void add_partial(vec4 partial_acc, float partial_max, float partial_sum) {
+    float prob = prob_of(partial_max, row_max);
+    if (partial_sum != 0) acc += partial_acc * prob;
+    row_sum += partial_sum * prob;
 }
 
 void main() {
     Row row = Row(gl_WorkGroupID.z, gl_WorkGroupID.y, gl_WorkGroupID.x / SLICES);
     uint quad_thread = gl_LocalInvocationID.x / QUADS;
     uint quad = gl_WorkGroupID.x % SLICES * QUADS + gl_LocalInvocationID.x % QUADS;
-    uint parts = p.parts, start = row.item * p.partials_batch + row.query * p.partials_row;
+    uint partial_count = p.partial_count, start = row.item * p.partials_batch + row.query * p.partials_row;
     if (IS_LISTED) {
         uvec2 entry = work_entry(p.first_entry + row.query);
         if (entry.x == 0) return;
         Sequence sequence = sequence_at(entry.x);
         row = Row(sequence.item, row.head, sequence.first_query + entry.y);
-        parts *= sequence.splits;
+        partial_count *= sequence.splits;
         start = record_of(sequence, row.query, 0) * p.partials_row;
     }
     uint first = (p.partials_offset + row.head * p.partials_head + start) / 4;
 
-    for (uint part = quad_thread; part < parts; part += THREADS_PER_QUAD * PARTS_IN_FLIGHT) {
-        vec4 values[PARTS_IN_FLIGHT];
-        vec2 stats[PARTS_IN_FLIGHT];
+    for (uint partial = quad_thread; partial < partial_count; partial += THREADS_PER_QUAD * PARTIALS_IN_FLIGHT) {
+        vec4 values[PARTIALS_IN_FLIGHT];
+        vec2 stats[PARTIALS_IN_FLIGHT];
         float new_max = row_max;
-        REPEAT(i, PARTS_IN_FLIGHT) {
-            uint record = first + min(part + i * THREADS_PER_QUAD, parts - 1) * (RECORD / 4);
+        REPEAT(i, PARTIALS_IN_FLIGHT) {
+            uint record = first + min(partial + i * THREADS_PER_QUAD, partial_count - 1) * (RECORD / 4);
             values[i] = partials[record + min(quad, RECORD_VALUES / 4 - 1)];
             stats[i] = partials[record + RECORD_VALUES / 4].xy;
             if (FROM_LSE) stats[i].y = stats[i].x < LOWEST ? 0 : 1;
-            if (part + i * THREADS_PER_QUAD >= parts) stats[i].y = 0;
+            if (partial + i * THREADS_PER_QUAD >= partial_count) stats[i].y = 0;
             new_max = max(new_max, stats[i].x);
         }
         update_row_max(new_max);
-        REPEAT(i, PARTS_IN_FLIGHT) add_part(values[i], stats[i].x, stats[i].y);
+        REPEAT(i, PARTIALS_IN_FLIGHT) add_partial(values[i], stats[i].x, stats[i].y);
     }
 
     if (THREADS_PER_QUAD > 1) {
@@ -97,7 +97,7 @@ void main() {
         REPEAT(other, THREADS_PER_QUAD) new_max = max(new_max, shared_max[other]);
         update_row_max(new_max);
         REPEAT(other, THREADS_PER_QUAD) if (other > 0) {
-            add_part(shared_acc[other * QUADS + gl_LocalInvocationID.x], shared_max[other], shared_sum[other]);
+            add_partial(shared_acc[other * QUADS + gl_LocalInvocationID.x], shared_max[other], shared_sum[other]);
         }
     }
     store_quad(row_start(row), quad * 4, acc, finish_row(row, row_start(row), row_max, row_sum, quad == 0));

@@ -41,16 +41,18 @@ def _axis_over_limit(call: AttentionCall, tiling: AttentionTiling, pieces: list[
     limits = call.device.capabilities.limits
     items, heads, queries, value_dim = call.out.shape
     group = heads // call.k.shape[1]
-    parts = sum(piece.splits for piece in pieces)
+    partial_count = sum(piece.splits for piece in pieces)
     blocks = ceil_div(queries * group, tiling.rows)
     across = blocks * ceil_div(value_dim, tiling.columns) * max(piece.splits for piece in pieces)
-    if parts > 1:
-        across = max(across, queries * ceil_div(value_dim, 4 * merge_shape(limits, parts, value_dim).quads))
-    scratch_bytes = (parts > 1) * items * heads * queries * parts * launchers.record_floats(value_dim) * 4
+    if partial_count > 1:
+        across = max(across, queries * ceil_div(value_dim, 4 * merge_shape(limits, partial_count, value_dim).quads))
+    scratch_bytes = (
+        (partial_count > 1) * items * heads * queries * partial_count * launchers.record_floats(value_dim) * 4
+    )
     work = _work_per_key(call, tiling) * costs.keys_in_reach(call, tiling, pieces[0].keys)
     if items > limits.workgroup_count[2]:
         return ITEMS
-    if (heads if parts > 1 else heads // group) > limits.workgroup_count[1]:
+    if (heads if partial_count > 1 else heads // group) > limits.workgroup_count[1]:
         return HEADS
     if across > limits.workgroup_count[0]:
         return QUERIES if queries > 1 else HEADS
@@ -63,12 +65,12 @@ def _axis_over_limit(call: AttentionCall, tiling: AttentionTiling, pieces: list[
 
 def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> None:
     items, heads, queries, value_dim = call.out.shape
-    parts = sum(piece.splits for piece in pieces)
+    partial_count = sum(piece.splits for piece in pieces)
     record = launchers.record_floats(value_dim)
     work_per_key = _work_per_key(call, tiling)
     exchange, partials = exchange_for(call, tiling, pieces), None
-    if parts > 1 and exchange is None:
-        partials = Tensor.empty(call.device, (items, heads, queries, parts * record), FLOAT32)
+    if partial_count > 1 and exchange is None:
+        partials = Tensor.empty(call.device, (items, heads, queries, partial_count * record), FLOAT32)
     first = 0
     for piece in pieces:
         reach = costs.keys_in_reach(call, tiling, piece.keys)
@@ -83,5 +85,5 @@ def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiec
         )
         first += piece.splits
     if partials is not None:
-        merging = merge_shape(call.device.capabilities.limits, parts, value_dim)
+        merging = merge_shape(call.device.capabilities.limits, partial_count, value_dim)
         launchers.launch_merge(partials, call.out, call.lse, merging, sinks=call.sinks)

@@ -174,15 +174,15 @@ def launch_merge(
 ) -> None:
     """Join `partials` into `out`. `shape` is the planner's `MergeShape`.
 
-    `partials` is [B,H,Lq,parts × record], or with a work list [1,H,its records,pieces × record].
+    `partials` is [B,H,Lq,partial results × record], or with a work list [1,H,its records,pieces × record].
     """
     items, heads, queries, value_dim = out.shape
     first_entry, splits = 0, 1
     if work_list is not None:
         listed = work_list.shape
         items, queries, first_entry, splits = 1, listed.queries, listed.block_entries, listed.most_splits
-    threads_per_quad, quads, parts_in_flight = shape
-    parts = partials.shape[3] // record_floats(value_dim)
+    threads_per_quad, quads, partials_in_flight = shape
+    partial_count = partials.shape[3] // record_floats(value_dim)
     lse_batch, lse_head = used_strides(lse, 2)
     push = row_strides("result", out) | row_strides("partials", partials)
     constants = _result_constants(out, value_dim, False, lse, sinks)
@@ -191,7 +191,7 @@ def launch_merge(
         "local_size_x": threads,
         "THREADS": threads,
         "THREADS_PER_QUAD": threads_per_quad,
-        "PARTS_IN_FLIGHT": parts_in_flight,
+        "PARTIALS_IN_FLIGHT": partials_in_flight,
         "FROM_LSE": from_lse,
         "IS_LISTED": work_list is not None,
     }
@@ -206,7 +206,8 @@ def launch_merge(
             "partials": partials,
             "list": None if work_list is None else work_list.words,
         },
-        push | {"lse_batch": lse_batch, "lse_head": lse_head, "first_entry": first_entry, "parts": parts},
-        loops=64 + ceil_div(parts * splits, threads_per_quad),
+        push
+        | {"lse_batch": lse_batch, "lse_head": lse_head, "first_entry": first_entry, "partial_count": partial_count},
+        loops=64 + ceil_div(partial_count * splits, threads_per_quad),
         work=8 * partials.size,
     )

@@ -49,8 +49,8 @@ class _Part:
 
     @property
     def merging(self) -> MergeShape:
-        usual_parts = ceil_div(self.shape.records, self.shape.queries) * len(self.pieces)
-        return merge_shape(self.call.device.capabilities.limits, usual_parts, self.value_dim)
+        usual_partials = ceil_div(self.shape.records, self.shape.queries) * len(self.pieces)
+        return merge_shape(self.call.device.capabilities.limits, usual_partials, self.value_dim)
 
     @property
     def partial_floats(self) -> int:

@@ -33,24 +33,24 @@ def merge_states(
 
     `outputs` and `lses` hold what `attention(..., return_lse=True)` gave for each set, as lists or stacked along a
     first axis. A set that a query saw nothing of has an LSE of −∞, and counts for nothing. Give `sinks` to one of the
-    calls only. Parts whose every key is under a huge finite mask cannot be weighed, as that mask is all that is left
+    calls only. States whose every key is under a huge finite mask cannot be weighed, as that mask is all that is left
     of their float32 LSEs: they count equally. Hide keys with a bool mask or −∞.
     """
     outputs, lses = _unstack(outputs, "outputs"), _unstack(lses, "lses")
     if len(outputs) != len(lses) or not outputs:
         raise InvalidArgumentError(f"outputs has {len(outputs)} parts and lses {len(lses)}; pass one or more of each")
-    values = {f"outputs[{i}]": head_major(part, f"outputs[{i}]", layout) for i, part in enumerate(outputs)}
-    logs = {f"lses[{i}]": as_array(part, f"lses[{i}]") for i, part in enumerate(lses)}
+    values = {f"outputs[{i}]": head_major(array, f"outputs[{i}]", layout) for i, array in enumerate(outputs)}
+    logs = {f"lses[{i}]": as_array(array, f"lses[{i}]") for i, array in enumerate(lses)}
     first = values["outputs[0]"]
     if first.shape[3] == 0:
         raise InvalidArgumentError("outputs[0] has a head size of 0; it must be at least 1")
-    for name, part in values.items():
-        if (part.shape, part.dtype) != (first.shape, first.dtype):
+    for name, array in values.items():
+        if (array.shape, array.dtype) != (first.shape, first.dtype):
             raise InvalidArgumentError(f"{name} differs from outputs[0] in shape or dtype; they must all agree")
-    for name, part in logs.items():
-        if part.shape != first.shape[:3] or part.dtype not in HOST_FLOATS:
+    for name, array in logs.items():
+        if array.shape != first.shape[:3] or array.dtype not in HOST_FLOATS:
             raise InvalidArgumentError(
-                f"{name} is {part.dtype} {part.shape}; outputs in layout {layout!r} need floats {first.shape[:3]}"
+                f"{name} is {array.dtype} {array.shape}; outputs in layout {layout!r} need floats {first.shape[:3]}"
             )
     device = common_device(device, values | logs)
     refuse_host_result_in_capture(device, "outputs[0]", outputs[0])
@@ -61,21 +61,23 @@ def merge_states(
         lse = Tensor.empty(device, first.shape[:3], FLOAT32)
         if out.size:
             _merge(
-                [resident(part, device, name) for name, part in values.items()],
-                [to_device(part, device) for part in logs.values()],
+                [resident(array, device, name) for name, array in values.items()],
+                [to_device(array, device) for array in logs.values()],
                 out if layout == "bhsd" else out.permute(0, 2, 1, 3),
                 lse,
             )
         return deliver(out, outputs[0], first.dtype), deliver(lse, outputs[0])
 
 
-def _unstack(parts: Any, name: str) -> list[ArrayLike]:
-    if isinstance(parts, Tensor) and parts.ndim:
-        return [parts.view(parts.shape[1:], parts.strides[1:], i * parts.strides[0]) for i in range(parts.shape[0])]
+def _unstack(arrays: Any, name: str) -> list[ArrayLike]:
+    if isinstance(arrays, Tensor) and arrays.ndim:
+        return [
+            arrays.view(arrays.shape[1:], arrays.strides[1:], i * arrays.strides[0]) for i in range(arrays.shape[0])
+        ]
     try:
-        return list(parts)
+        return list(arrays)
     except TypeError:
-        raise InvalidArgumentError(f"{name} is {type(parts).__name__}; pass a list of arrays") from None
+        raise InvalidArgumentError(f"{name} is {type(arrays).__name__}; pass a list of arrays") from None
 
 
 def _merge(values: list[Tensor], logs: list[Tensor], out: Tensor, lse: Tensor) -> None:

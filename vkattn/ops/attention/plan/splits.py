@@ -81,11 +81,11 @@ class MergeShape(NamedTuple):
 
     threads_per_quad: int
     quads: int
-    parts_in_flight: int
+    partials_in_flight: int
 
 
-def merge_shape(limits: Limits, parts: int, value_dim: int) -> MergeShape:
+def merge_shape(limits: Limits, partial_count: int, value_dim: int) -> MergeShape:
     threads = min(128, limits.workgroup_invocations, limits.workgroup_size[0])
-    if parts <= 8:
+    if partial_count <= 8:
         return MergeShape(1, min(next_power_of_two(ceil_div(value_dim, 4)), 32, threads), 4)
     return MergeShape(threads // 8, 8, 5)
