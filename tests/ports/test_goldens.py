@@ -5,6 +5,8 @@ import pytest
 from device_features import needs
 from golden_runners import GOLDENS, Case, Trial, all_runners, golden_files
 
+from vkattn.ports.ncnn import calls, steps
+
 RUNNERS = all_runners()
 
 
@@ -53,3 +55,18 @@ def test_a_write_beside_an_output_is_noticed(device, element):
     device.upload(output.buffer, (output.offset + element) * 4, np.zeros(1, np.float32), output.dtype)
     with pytest.raises(AssertionError, match="outside an array"):
         trial.check_guards()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("kernel", "launcher"), [("qk_cross_pack1to4", "launch_qk"), ("qkv_cross_pack4", "launch_qkv")]
+)
+def test_the_blocked_variants_give_the_goldens_too(device, monkeypatch, kernel, launcher):
+    blocked = getattr(steps, f"{launcher}_blocked")
+    monkeypatch.setattr(calls, launcher, lambda *arguments: blocked(*arguments[:-1]))
+    mode = next(mode for mode in RUNNERS[kernel].modes() if (mode.precision, mode.path) == ("fp32", "buffer"))
+    paths = sorted((GOLDENS / kernel).glob("*.npz"))
+    with device.profile() as profile:
+        for path in paths:
+            test_golden(device, path, mode)
+    assert sum("blocked" in record.kernel for record in profile.records) == len(paths) > 0

@@ -57,11 +57,12 @@ class Selection:
         return chosen
 
     def plainest(self, name: str | None) -> list[Variant]:
-        """As `every`, but a kernel's name stands for its fp32 buffer variant, unless another is asked for."""
+        """As `every`, but a kernel's name stands for its first source, on fp32 buffers unless others are asked for."""
         chosen = self.every(name)
         if name is None or name in _groups():
             return chosen
         chosen = [variant for variant in chosen if variant.name == name] or chosen
+        chosen = [variant for variant in chosen if variant.source == chosen[0].source]
         chosen = [variant for variant in chosen if path_of(variant) == "buffer"] or chosen
         return [variant for variant in chosen if "fp32" in precisions_of(variant)] or chosen
 

@@ -9,6 +9,7 @@ const uint ABSENT = 0xFFFFFFFFu;
 layout(push_constant) uniform Push {
     uint first_group;
     uint items, heads, queries, keys;
+    uint kv_len;  // the call's, of which the block has the first `keys`
     uint mask_format, mask_offset, mask_stride0, mask_stride1, mask_stride2, mask_stride3;
     uint bias_format, bias_offset, bias_stride0, bias_stride1, bias_stride2, bias_stride3;
     uint has_slopes, slopes_offset, has_kv_lens, kv_lens_offset, has_q_offsets, q_offsets_offset;
@@ -39,7 +40,7 @@ void main() {
     if (item >= p.items) return;
     uvec4 place = uvec4(item, head, query, key);
 
-    int key_count = p.has_kv_lens != 0 ? clamp(kv_lens[p.kv_lens_offset + item], 0, int(p.keys)) : int(p.keys);
+    int key_count = p.has_kv_lens != 0 ? clamp(kv_lens[p.kv_lens_offset + item], 0, int(p.kv_len)) : int(p.kv_len);
     int origin = p.origin + (p.from_last_key != 0 ? key_count : 0);
     if (p.has_q_offsets != 0) origin = clamp(q_offsets[p.q_offsets_offset + item], -1 << 29, 1 << 29);  // as problem.glsl
     // Unsigned, so that no origin overflows it.

@@ -19,6 +19,7 @@ layout(push_constant) uniform Push {
     float scale;
 } p;
 
+#define THREADS_ID 10
 #include "grid.glsl"
 #include "storable.glsl"
 
@@ -38,10 +39,9 @@ void add_terms(uint channel, inout Sum sums[PARTS]) {
 #include "sum.glsl"
 
 void main() {
-    uvec3 coords = grid_coords(invocation_index(), quads(psc(kv_len)), 1);
+    uvec3 coords = grid_coords(sum_index(), quads(psc(kv_len)), 1);
     key = coords.x * 4, head = coords.z;
-    if (head >= psc(batch) * psc(heads)) return;
     Sum products[PARTS];
-    sum_terms(psc(head_dim), products);
+    if (!sum_terms(psc(head_dim), head < psc(batch) * psc(heads), products)) return;
     store_scores(plane(head, 1, psc(kv_len), false), 0, key, storable(scores_format, p.scale * products[0]));
 }

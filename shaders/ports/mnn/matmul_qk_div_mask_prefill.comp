@@ -26,6 +26,7 @@ layout(push_constant) uniform Push {
     int diagonal;  // the last key that query 0 sees, if causal
 } p;
 
+#define THREADS_ID 16
 #include "grid.glsl"
 #include "scores.glsl"
 #include "storable.glsl"
@@ -49,11 +50,10 @@ void add_terms(uint channel, inout Sum sums[PARTS]) {
 
 void main() {
     uint columns = padded(psc(q_len));
-    uvec3 coords = grid_coords(invocation_index(), columns / 4, quads(psc(kv_len)));
+    uvec3 coords = grid_coords(sum_index(), columns / 4, quads(psc(kv_len)));
     query = coords.x * 4, key = coords.y * 4, head = coords.z;
-    if (head >= psc(batch) * psc(heads)) return;
     Sum products[PARTS];
-    sum_terms(psc(head_dim), products);
+    if (!sum_terms(psc(head_dim), head < psc(batch) * psc(heads), products)) return;
 
     Matrix mask = plane(mask_plane(head), padded(psc(mask_len)), columns, true);
     EACH(i, 4) {

@@ -18,6 +18,7 @@ layout(push_constant) uniform Push {
     uint batch, heads, group_size, head_dim, kv_len, max_len;
 } p;
 
+#define THREADS_ID 11
 #include "grid.glsl"
 
 INPUT(0, probs, probs_format)
@@ -36,10 +37,9 @@ void add_terms(uint key, inout Sum sums[PARTS]) {
 #include "sum.glsl"
 
 void main() {
-    uvec3 coords = grid_coords(invocation_index(), CEIL_DIV(psc(head_dim), PARTS * 4), 1);
+    uvec3 coords = grid_coords(sum_index(), CEIL_DIV(psc(head_dim), PARTS * 4), 1);
     channel = coords.x * PARTS * 4, head = coords.z;
-    if (head >= psc(batch) * psc(heads)) return;
     Sum sums[PARTS];
-    sum_terms(psc(kv_len), sums);
+    if (!sum_terms(psc(kv_len), head < psc(batch) * psc(heads), sums)) return;
     REPEAT(part, PARTS) store_result(plane(head, 1, psc(head_dim), aligned), 0, channel + part * 4, sums[part]);
 }

@@ -20,6 +20,7 @@ layout(push_constant) uniform Push {
     uint batch, heads, group_size, head_dim, q_len, kv_len, max_len;
 } p;
 
+#define THREADS_ID 12
 #include "grid.glsl"
 
 INPUT(0, probs, probs_format)
@@ -39,11 +40,10 @@ void add_terms(uint key, inout Sum sums[PARTS]) {
 #include "sum.glsl"
 
 void main() {
-    uvec3 coords = grid_coords(invocation_index(), CEIL_DIV(psc(head_dim), 8), quads(psc(q_len)));
+    uvec3 coords = grid_coords(sum_index(), CEIL_DIV(psc(head_dim), 8), quads(psc(q_len)));
     channel = coords.x * 8, query = coords.y * 4, head = coords.z;
-    if (head >= psc(batch) * psc(heads)) return;
     Sum sums[PARTS];
-    sum_terms(psc(kv_len), sums);
+    if (!sum_terms(psc(kv_len), head < psc(batch) * psc(heads), sums)) return;
     Matrix target = head_of(head, psc(batch), psc(q_len), psc(heads), psc(head_dim), attention_c4);
     target.aligned = aligned;
     EACH(i, 4) REPEAT(part, PARTS) store_result(target, query + i, channel + part * 4, sums[part][i]);

@@ -1,10 +1,11 @@
 #version 450
 // Softmax along the keys of fp32 scores, in place. Padded keys become 0, and so does a row that is all -inf.
+// SHARES invocations share a row, and each takes 4 keys at a time.
 
-// The rows of a workgroup. Key-major scores take several, so that neighbouring invocations read neighbouring words.
-layout(constant_id = 0) const uint group_rows = 1;
-layout(constant_id = 1) const bool has_sinks = false;
-layout(constant_id = 2) const bool has_lse = false;
+layout(constant_id = 0) const bool has_sinks = false;
+layout(constant_id = 1) const bool has_lse = false;
+layout(constant_id = 2) const bool aligned = false;  // each 4 keys are one aligned vector
+layout(constant_id = 3) const uint SHARES = 64;
 
 layout(push_constant) uniform Push {
     uint first_group;
@@ -13,64 +14,58 @@ layout(push_constant) uniform Push {
     uint sinks_offset;
 } p;
 
+#define THREADS_ID 4
 #include "grid.glsl"
+#include "shares.glsl"
 
 layout(binding = 0) buffer Scores { float scores[]; };
+layout(binding = 0) buffer ScoreQuads { vec4 score_quads[]; };
 layout(binding = 1) readonly buffer Sinks { float sinks[]; };
 layout(binding = 2) writeonly buffer Lse { float lse[]; };
 
-shared float partial[THREADS];
+#define MINUS_INFINITY uintBitsToFloat(0xFF800000u)
+#define LOWEST uintBitsToFloat(0xFF7FFFFFu)
+const uvec4 IOTA = uvec4(0, 1, 2, 3);
 
-// The largest value, or the sum, among the invocations that share this one's row.
-float reduce_row(float value, bool is_max) {
-    uint thread = gl_LocalInvocationID.x;
-    partial[thread] = value;
-    barrier();
-    for (uint stride = THREADS / 2; stride >= group_rows; stride /= 2) {
-        if (thread < stride) {
-            float other = partial[thread + stride];
-            partial[thread] = is_max ? max(partial[thread], other) : partial[thread] + other;
-        }
-        barrier();
-    }
-    value = partial[thread % group_rows];
-    barrier();
-    return value;
+uint first;  // of the row
+
+vec4 load_scores(uint key) {
+    uvec4 at = first + min(key + IOTA, p.padded_kv - 1) * p.key_stride;
+    vec4 values = aligned ? score_quads[at.x / 4] : vec4(scores[at.x], scores[at.y], scores[at.z], scores[at.w]);
+    return mix(vec4(MINUS_INFINITY), values, lessThan(key + IOTA, uvec4(p.kv_len)));
 }
 
-float prob_of(float score, float row_max) {
-    precise float difference = score - row_max;
-    return difference < -87.0 ? 0.0 : exp(difference);
+void store_probs(uint key, vec4 probs) {
+    probs = mix(vec4(0), probs, lessThan(key + IOTA, uvec4(p.kv_len)));
+    if (aligned) score_quads[(first + key) / 4] = probs;
+    else REPEAT(i, 4) if (key + i < p.padded_kv) scores[first + (key + i) * p.key_stride] = probs[i];
+}
+
+vec4 probs_of(vec4 values, float row_max) {
+    precise vec4 difference = values - row_max;
+    return mix(exp(difference), vec4(0), lessThan(difference, vec4(-87)));
 }
 
 void main() {
-    const float MINUS_INFINITY = uintBitsToFloat(0xFF800000u), LOWEST = uintBitsToFloat(0xFF7FFFFFu);
-    uint row = workgroup_index() * group_rows + gl_LocalInvocationID.x % group_rows;
-    uint row_thread = gl_LocalInvocationID.x / group_rows, row_threads = THREADS / group_rows;
-    uint head = row / p.q_len, first = head * p.head_stride + row % p.q_len * p.query_stride;
+    uint row = workgroup_index() * GROUP_SUMS + own_sum(), head = row / p.q_len;
+    first = head * p.head_stride + row % p.q_len * p.query_stride;
     // An out-of-range invocation has no keys, but must reach the barriers.
     bool in_range = row < p.rows;
-    uint keys = in_range ? p.kv_len : 0;
+    uint keys = in_range ? p.padded_kv : 0, start = own_share() * 4;
 
     float sink = has_sinks ? sinks[p.sinks_offset + head % p.heads] : MINUS_INFINITY;
     if (sink > -LOWEST) sink = -LOWEST;
-    float row_max = max(sink, LOWEST);
-    for (uint key = row_thread; key < keys; key += row_threads) {
-        row_max = max(row_max, scores[first + key * p.key_stride]);
-    }
-    row_max = reduce_row(row_max, true);
+    vec4 maxima = vec4(max(sink, LOWEST));
+    for (uint key = start; key < keys; key += SHARES * 4) maxima = max(maxima, load_scores(key));
+    float row_max = join_shares(vec4(max(max(maxima.x, maxima.y), max(maxima.z, maxima.w))), true).x;
 
-    float row_sum = has_sinks && row_thread == 0 ? prob_of(sink, row_max) : 0.0;
-    for (uint key = row_thread; key < keys; key += row_threads) {
-        row_sum += prob_of(scores[first + key * p.key_stride], row_max);
-    }
-    row_sum = reduce_row(row_sum, false);
-    if (!in_range) return;
+    vec4 sums = vec4(has_sinks && start == 0 ? probs_of(vec4(sink), row_max).x : 0.0, 0, 0, 0);
+    for (uint key = start; key < keys; key += SHARES * 4) sums += probs_of(load_scores(key), row_max);
+    float row_sum = total_of_shares(vec4(sums.x + sums.y + (sums.z + sums.w))).x;
 
     float inverse_sum = row_sum == 0.0 ? 0.0 : 1.0 / row_sum;
-    for (uint key = row_thread; key < p.padded_kv; key += row_threads) {
-        uint at = first + key * p.key_stride;
-        scores[at] = key < keys ? prob_of(scores[at], row_max) * inverse_sum : 0.0;
+    for (uint key = start; key < keys; key += SHARES * 4) {
+        store_probs(key, probs_of(load_scores(key), row_max) * inverse_sum);
     }
-    if (has_lse && row_thread == 0) lse[row] = row_sum == 0.0 ? MINUS_INFINITY : row_max + log(row_sum);
+    if (has_lse && in_range && start == 0) lse[row] = row_sum == 0.0 ? MINUS_INFINITY : row_max + log(row_sum);
 }

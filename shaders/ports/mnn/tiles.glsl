@@ -97,6 +97,7 @@ uvec4 encode(uint format, vec4 values) {
 // Declares a buffer, with read_<name> and read_tile_<name> for bits, and load_<name> and load_tile_<name> for floats.
 // A mat4 holds row i of a tile as its vector i. The loads are for inner loops: they branch only on constants, and
 // only once per tile, since SwiftShader takes minutes to build a loop that has hundreds of branches.
+// fetch_<name> gives the aligned vector at an element's index, for blocks.glsl.
 #define INPUT(slot, name, format) \
     VIEWS(slot, readonly, name) \
     uvec4 gather_##name(Matrix matrix, uint row, uint column) { \
@@ -107,6 +108,9 @@ uvec4 encode(uint format, vec4 values) {
     } \
     uvec4 quad_##name(uvec2 at) { return name##_quads[at.x] * at.y; } \
     uvec4 pair_##name(uvec2 at) { return split_words(name##_pairs[at.x] * at.y); } \
+    uvec4 fetch_##name(uint index) { \
+        return format == FORMAT_FP32 ? name##_quads[index / 4] : uvec4(name##_pairs[index / 4], 0, 0); \
+    } \
     uvec4 read_##name(Matrix matrix, uint row, uint column) { \
         uvec2 at = vector_at(matrix, row, column); \
         if (!is_vector(matrix, row, column)) return gather_##name(matrix, row, column); \

@@ -5,8 +5,10 @@
 #include "common.glsl"
 #include "packs.glsl"
 
-#define THREADS 32
-layout(local_size_x = THREADS) in;
+layout(local_size_x_id = 0) in;
+layout(constant_id = 0) const uint THREADS = 32;
+#define SHARES THREADS
+#include "shares.glsl"
 
 layout(push_constant) uniform Sizes {
     int keys;
@@ -14,9 +16,6 @@ layout(push_constant) uniform Sizes {
 
 TO_INPUT(0, scores);
 TO_OUTPUT(1, probs);
-
-shared vec4 maxima[THREADS];
-shared vec4 sums[THREADS];
 
 ivec3 texel(int key) { return ivec3(key, gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x, 0); }
 
@@ -33,20 +32,15 @@ void main() {
 
     // Starting from the lowest finite value keeps -inf minus -inf out of a hidden row.
     vec4 row_max = vec4(uintBitsToFloat(0xFF7FFFFFu));
-    for (int key = thread; key < p.keys; key += THREADS) row_max = max(row_max, score_at(key));
-    maxima[thread] = row_max;
-    barrier();
-    [[dont_unroll]] for (int other = 0; other < THREADS; other++) row_max = max(row_max, maxima[other]);
+    for (int key = thread; key < p.keys; key += int(THREADS)) row_max = max(row_max, score_at(key));
+    row_max = join_shares(row_max, true);
 
     vec4 row_sum = vec4(0);
-    for (int key = thread; key < p.keys; key += THREADS) row_sum += prob_of(score_at(key), row_max);
-    sums[thread] = row_sum;
-    barrier();
-    row_sum = vec4(0);
-    [[dont_unroll]] for (int other = 0; other < THREADS; other++) row_sum += sums[other];
+    for (int key = thread; key < p.keys; key += int(THREADS)) row_sum += prob_of(score_at(key), row_max);
+    row_sum = total_of_shares(row_sum);
 
     vec4 divisor = mix(row_sum, vec4(1), equal(row_sum, vec4(0)));
-    for (int key = thread; key < p.keys; key += THREADS) {
+    for (int key = thread; key < p.keys; key += int(THREADS)) {
         to_store(probs, texel(key), ivec2(p.keys, 0), to_float(prob_of(score_at(key), row_max) / divisor));
     }
 }

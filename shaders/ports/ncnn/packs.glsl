@@ -6,7 +6,6 @@
 #define SIDE 8  // of a workgroup
 // Unrolled reads of shared memory take software drivers a second to compile.
 #define ALONG_TILE(i) [[dont_unroll]] for (int i = 0; i < SIDE; i++)
-#define NEGATIVE_INFINITY uintBitsToFloat(0xFF800000u)
 
 #ifndef FROM_PACK
 #define FROM_PACK 1

@@ -80,9 +80,7 @@ to_afp logits(int head, int row, int key) {
 
 #endif
 
-// A mask of -inf hides a key whatever its logit is, even NaN.
-float masked(float logit, float addend) { return addend == NEGATIVE_INFINITY ? addend : logit + addend; }
-vec4 masked(vec4 logit, vec4 addend) { return mix(logit + addend, addend, equal(addend, vec4(NEGATIVE_INFINITY))); }
+#include "masked.glsl"
 
 void main() {
     int key = int(gl_GlobalInvocationID.x), row = int(gl_GlobalInvocationID.y), head = int(gl_WorkGroupID.z);

@@ -191,13 +191,14 @@ def test_what_it_cannot_do_is_refused_before_any_dispatch(make_device, limits, o
 def test_every_plan_fits_its_device(numbers, range_bits):
     batch, group_size, kv_heads, q_len, kv_len, dim = numbers
     limits = dataclasses.replace(vkattn.default_device().capabilities.limits, buffer_range=2**range_bits)
+    capabilities = dataclasses.replace(vkattn.default_device().capabilities, limits=limits)
     sizes = Sizes(batch, group_size * kv_heads, kv_heads, q_len, kv_len, dim, dim)
     try:
-        plan = plan_staged(limits, sizes, plain_scores=False)
+        plan = plan_staged(capabilities, sizes, plain_scores=False)
     except vkattn.UnsupportedError:
         assert obstacle(limits, "short_prefill", Sizes(1, group_size, 1, q_len, kv_len, dim, dim))
         return
     part = dataclasses.replace(sizes, batch=plan.items, heads=group_size * plan.kv_heads, kv_heads=plan.kv_heads)
     assert obstacle(limits, plan.pipeline, part) is None
-    queries = slice_queries(limits, part)
-    assert queries * part.query_bytes <= score_budget(limits) or (queries, plan.items, plan.kv_heads) == (4, 1, 1)
+    queries = slice_queries(capabilities, part)
+    assert queries * part.query_bytes <= score_budget(capabilities) or (queries, plan.items, plan.kv_heads) == (4, 1, 1)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vkattn.integers import ceil_div, round_up
-from vkattn.runtime.capabilities import Limits
+from vkattn.ports.workgroups import LEAST_SOFTMAX_SHARES, score_bytes
+from vkattn.runtime.capabilities import Capabilities, Limits
 
 Pipeline = Literal["decode", "short_prefill", "long_prefill"]
 
@@ -13,8 +14,10 @@ TILE = 32
 TILE_DK = 4
 SCORE_BYTES = 64 * 2**20
 THREADS = 64  # the invocations of a workgroup, as in grid.glsl
-# More than any shader spends in the loops that read and write its tiles.
+# More than any shader spends in the loops that read and write its tiles, and join its shares.
 TILE_LOOPS = 200
+# The rows of a softmax workgroup where scores are key-major, so that neighbouring invocations read neighbouring words.
+KEY_MAJOR_ROWS = 4
 _SUM_BLOCK = 256  # BLOCK of sum.glsl
 
 
@@ -48,23 +51,19 @@ def sum_loops(terms: int, unroll: int = 4) -> int:
     return ceil_div(terms, unroll) + 2 * ceil_div(terms, _SUM_BLOCK) + TILE_LOOPS
 
 
-def softmax_threads_per_row(key_major: bool) -> int:
-    return THREADS // 4 if key_major else THREADS
+def softmax_loops(keys: int) -> int:
+    """Three passes over the keys, four at a time, and two reductions."""
+    return 3 * ceil_div(keys, 4 * LEAST_SOFTMAX_SHARES) + 24
 
 
-def softmax_loops(keys: int, key_major: bool) -> int:
-    """Three passes over the keys, and two reductions."""
-    return 3 * ceil_div(keys, softmax_threads_per_row(key_major)) + 20
-
-
-def score_budget(limits: Limits) -> int:
+def score_budget(capabilities: Capabilities) -> int:
     """The bytes of scores that a pipeline holds at once, unless its smallest slice is more."""
-    return min(SCORE_BYTES, limits.binding_reach, limits.memory_bytes // 16)
+    return score_bytes(capabilities, SCORE_BYTES)
 
 
-def slice_queries(limits: Limits, sizes: Sizes) -> int:
+def slice_queries(capabilities: Capabilities, sizes: Sizes) -> int:
     """How many queries a prefill pipeline scores at once: a multiple of 4, and of `TILE` where there is room."""
-    count = score_budget(limits) // sizes.query_bytes
+    count = score_budget(capabilities) // sizes.query_bytes
     return max(4, count - count % (TILE if count >= TILE else 4))
 
 
@@ -74,7 +73,7 @@ def obstacle(limits: Limits, pipeline: Pipeline, sizes: Sizes) -> str | None:
     loops = max(
         sum_loops(sizes.head_dim),
         sum_loops(keys, 8 if pipeline == "decode" else 4),
-        softmax_loops(keys, key_major=pipeline == "short_prefill"),
+        softmax_loops(keys),
     )
     if loops > limits.loop_iterations:
         return f"needs {loops:,} loop iterations in one invocation, and the device allows {limits.loop_iterations:,}"

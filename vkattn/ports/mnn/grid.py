@@ -41,7 +41,8 @@ def run(
     device = next(tensor.device for tensor in bindings.values() if tensor is not None)
     limits = device.capabilities.limits
     kernel = sized_kernel(shader, sizes or {}, specialize, **(switches or {}))
-    workgroups, workgroup_work = ceil_div(invocations, THREADS), work * _WORK_WEIGHT * THREADS
+    threads = int(kernel.constants.get("THREADS", THREADS))
+    workgroups, workgroup_work = ceil_div(invocations, threads), work * _WORK_WEIGHT * threads
     step = max(1, min(limits.workgroup_count[0], limits.submission_work // workgroup_work))
     for first, count in spans(workgroups, step):
         values = {**(sizes or {}), **(push or {}), "first_group": first}

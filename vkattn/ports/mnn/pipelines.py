@@ -12,6 +12,7 @@ from vkattn.ports.mnn.budget import Pipeline, Sizes, obstacle
 from vkattn.ports.mnn.products import Scoring
 from vkattn.ports.mnn.stages import Job, run_pipeline
 from vkattn.ports.scratch import Scratch
+from vkattn.ports.workgroups import Slice
 
 
 @torch_guarded
@@ -71,9 +72,9 @@ def staged_attention(
         caches = (call.updated("key_cache"), call.updated("value_cache")) if "key_cache" in call else None
         whole_mask = call.tensor("mask") if "mask" in call else None
 
-        def masks(queries: range) -> Tensor:
+        def masks(part: Slice) -> Tensor:
             assert whole_mask is not None
-            return scratch.source("mask", whole_mask.narrow(1, queries.start, len(queries)))
+            return scratch.source("mask", whole_mask.narrow(1, part.queries.start, len(part.queries)))
 
         job = Job(
             sizes,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from vkattn.errors import UnsupportedError
 from vkattn.integers import round_up
 from vkattn.ports.mnn.budget import Pipeline, Sizes, obstacle, score_budget
-from vkattn.runtime.capabilities import Limits
+from vkattn.runtime.capabilities import Capabilities
 
 # MNN's rule when it does not tune.
 LONG_PREFILL_FROM = 513
@@ -22,8 +22,9 @@ class StagedPlan:
     kv_heads: int
 
 
-def plan_staged(limits: Limits, sizes: Sizes, *, plain_scores: bool) -> StagedPlan:
+def plan_staged(capabilities: Capabilities, sizes: Sizes, *, plain_scores: bool) -> StagedPlan:
     """`plain_scores` says that no mask or softcap changes the scores, which is all that the decode kernels can do."""
+    limits = capabilities.limits
     one_group = replace(sizes, batch=1, heads=sizes.heads // sizes.kv_heads, kv_heads=1)
     pipeline: Pipeline = "short_prefill"
     if sizes.q_len == 1 and plain_scores:
@@ -39,5 +40,5 @@ def plan_staged(limits: Limits, sizes: Sizes, *, plain_scores: bool) -> StagedPl
 
     queries = 1 if pipeline == "decode" else min(round_up(sizes.q_len, 4), _WANTED_SLICE)
     group_bytes = max(one_group.whole_bytes(pipeline), one_group.query_bytes * queries)
-    groups = max(1, score_budget(limits) // group_bytes)
+    groups = max(1, score_budget(capabilities) // group_bytes)
     return StagedPlan(pipeline, min(sizes.batch, max(1, groups // sizes.kv_heads)), min(sizes.kv_heads, groups))

@@ -5,7 +5,7 @@ from vkattn.runtime.capabilities import Limits
 
 SIDE = 8  # of a workgroup
 PROJECTION_TILE = 4 * SIDE
-SOFTMAX_THREADS = 32
+LEAST_SOFTMAX_THREADS = 32
 
 
 def product_loops(terms: int, from_pack: int, to_pack: int) -> int:
@@ -14,7 +14,7 @@ def product_loops(terms: int, from_pack: int, to_pack: int) -> int:
 
 
 def softmax_loops(keys: int) -> int:
-    return 3 * (ceil_div(keys, SOFTMAX_THREADS) + 1) + 2 * (SOFTMAX_THREADS + 1)
+    return 3 * (ceil_div(keys, LEAST_SOFTMAX_THREADS) + 1) + 2 * (LEAST_SOFTMAX_THREADS + 1)
 
 
 def projection_piece(limits: Limits, depth: int, outputs: int) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div, round_up
 from vkattn.ports.ncnn.budget import SIDE, product_loops, softmax_loops
+from vkattn.ports.workgroups import causal_slice, score_bytes
 from vkattn.runtime.capabilities import Capabilities
 
 # Of each scratch array, unless one head with four queries needs more.
@@ -19,6 +20,7 @@ class CrossProblem(NamedTuple):
     kv_len: int
     head_dim: int
     value_dim: int
+    causal: bool = False  # a piece skips the keys that lie ahead of all its queries
 
 
 class Packs(NamedTuple):
@@ -66,9 +68,11 @@ def plan_cross(capabilities: Capabilities, problem: CrossProblem, packs: Packs, 
                 f'{capabilities.name} allows {limit:,}. Use kernel="auto"'
             )
 
-    elements = min(SCRATCH_BYTES, limits.binding_reach) // 4
+    elements = score_bytes(capabilities, SCRATCH_BYTES) // 4
     scores = min(elements, limits.submission_work // (2 * depth))
     most_queries = min(scores // keys, elements // depth, groups * packs.queries, side)
+    if problem.causal:
+        most_queries = min(most_queries, causal_slice(capabilities, problem.batch * problem.heads, problem.q_len))
     queries = min(max(most_queries // packs.queries, 1) * packs.queries, round_up(problem.q_len, packs.queries))
     matrices = max(
         1,

@@ -3,9 +3,10 @@
 from vkattn.core.launch import launch, specialize
 from vkattn.integers import ceil_div
 from vkattn.ports.call import sized_kernel
-from vkattn.ports.ncnn.budget import SIDE, product_loops, softmax_loops
+from vkattn.ports.ncnn.budget import LEAST_SOFTMAX_THREADS, SIDE, product_loops, softmax_loops
 from vkattn.ports.ncnn.stacks import Stack
 from vkattn.ports.ncnn.variants import SUFFIXES
+from vkattn.ports.workgroups import block_loops, plan_blocking, plan_softmax
 
 
 def launch_qk(q: Stack, k: Stack, mask: Stack | None, scores: Stack, specialize: bool = False) -> None:
@@ -15,7 +16,7 @@ def launch_qk(q: Stack, k: Stack, mask: Stack | None, scores: Stack, specialize:
         "N": scores.width,
         "K": q.height,
         "B": scores.count,
-        "attn_mask_dims": 3 if mask is not None and mask.count > 1 else 2,
+        "attn_mask_dims": _mask_dims(mask),
     }
     variant = scores.form.variant("qk_cross" + SUFFIXES[q.pack, scores.pack])
     launch(
@@ -30,9 +31,10 @@ def launch_qk(q: Stack, k: Stack, mask: Stack | None, scores: Stack, specialize:
 
 
 def launch_softmax(scores: Stack, probs: Stack) -> None:
+    threads = max(plan_softmax(scores.device.capabilities, scores.width).shares, LEAST_SOFTMAX_THREADS)
     launch(
         scores.device,
-        specialize(scores.form.variant(f"cross_softmax{scores.pack}"), {}),
+        specialize(scores.form.variant(f"cross_softmax{scores.pack}"), {"THREADS": threads}),
         (scores.height, scores.count, 1),
         {"scores": scores.storage, "probs": probs.storage},
         {"keys": scores.width},
@@ -52,3 +54,38 @@ def launch_qkv(probs: Stack, v: Stack, context: Stack, specialize: bool = False)
         loops=product_loops(probs.width, probs.pack, v.pack),
         work=2 * probs.count * probs.height * probs.pack * probs.width * v.height * v.pack,
     )
+
+
+def launch_qk_blocked(q: Stack, k: Stack, mask: Stack | None, scores: Stack) -> None:
+    """As `launch_qk` from pack1 to pack4, in fp32. `scores` may be narrower than `k`."""
+    queries, keys = 4 * scores.height, scores.width
+    blocking = plan_blocking(scores.device.capabilities, scores.count, queries, keys, long_sums=False)
+    constants = {"attn_mask": mask is not None, **blocking.constants}
+    launch(
+        scores.device,
+        specialize(scores.form.variant("qk_cross_pack1to4.blocked"), constants),
+        (ceil_div(keys, blocking.columns), ceil_div(queries, blocking.rows), scores.count),
+        {"q": q.storage, "k": k.storage, "scores": scores.storage, "mask": None if mask is None else mask.storage},
+        {"M": scores.height, "N": keys, "K": q.height, "attn_mask_dims": _mask_dims(mask), "slots": k.width},
+        loops=block_loops(q.height),
+        work=2 * scores.count * queries * keys * q.height,
+    )
+
+
+def launch_qkv_blocked(probs: Stack, v: Stack, context: Stack) -> None:
+    """As `launch_qkv` on pack4, in fp32. `probs` may be narrower than `v`."""
+    queries, channels = 4 * probs.height, 4 * v.height
+    blocking = plan_blocking(probs.device.capabilities, probs.count, queries, channels, long_sums=True)
+    launch(
+        probs.device,
+        specialize(probs.form.variant("qkv_cross_pack4.blocked"), blocking.constants),
+        (ceil_div(channels, blocking.columns), ceil_div(queries, blocking.rows), probs.count),
+        {"probs": probs.storage, "v": v.storage, "context": context.storage},
+        {"M": probs.height, "N": v.height, "K": probs.width, "slots": v.width},
+        loops=block_loops(probs.width),
+        work=2 * probs.count * queries * channels * probs.width,
+    )
+
+
+def _mask_dims(mask: Stack | None) -> int:
+    return 3 if mask is not None and mask.count > 1 else 2

@@ -38,6 +38,8 @@ def _variants() -> tuple[Variant, ...]:
         for (from_pack, to_pack), suffix in SUFFIXES.items():
             for precision in PRECISIONS:
                 variants += _on_each_path(source + suffix, source, precision, FROM_PACK=from_pack, TO_PACK=to_pack)
+    for kernel, source in (("qk_cross_pack1to4", "qk_cross_blocked"), ("qkv_cross_pack4", "qkv_cross_blocked")):
+        variants += _on_each_path(f"{kernel}.blocked", source, "fp32")
     for pack, half in HALF_PRECISIONS.items():
         variants += _on_each_path(f"cross_softmax{pack}", "cross_softmax", "fp32", TO_PACK=pack)
         for precision in ("fp32", half):

@@ -6,11 +6,12 @@ from vkattn.core.copy import copy
 from vkattn.core.tensor import Tensor
 from vkattn.integers import round_up, spans
 from vkattn.ops.attention.call import AttentionCall
-from vkattn.ops.attention.ported.dense_mask import dense_mask, mask_planes, needs_mask, refuse_options
+from vkattn.ops.attention.ported.dense_mask import dense_mask, diagonal_of, mask_planes, needs_mask, refuse_options
 from vkattn.ports.ncnn.plan import CrossPiece, CrossProblem, Packs, ncnn_packs, plan_cross
 from vkattn.ports.ncnn.stacks import Form, Stack
-from vkattn.ports.ncnn.steps import launch_qk, launch_qkv, launch_softmax
+from vkattn.ports.ncnn.steps import launch_qk, launch_qk_blocked, launch_qkv, launch_qkv_blocked, launch_softmax
 from vkattn.ports.scratch import Scratch
+from vkattn.ports.workgroups import Slice, cut_queries
 
 # Padding lets qk_cross_pack1to4 and qkv_cross_pack4 take any sizes.
 _PADDED = Packs(queries=4, depth=1, values=4)
@@ -25,6 +26,7 @@ def run_cross(call: AttentionCall, images: bool, *, pack_as_ncnn: bool = False) 
     _, kv_heads, kv_len, value_dim = call.v.shape
     problem = CrossProblem(batch, heads, heads // kv_heads, q_len, kv_len, head_dim, value_dim)
     packs = ncnn_packs(problem) if pack_as_ncnn else _PADDED
+    problem = problem._replace(causal=packs == _PADDED and diagonal_of(call) is not None)
     piece = plan_cross(call.device.capabilities, problem, packs, form.image_side(call.device))
     pipeline = _Pipeline(call, problem, piece, packs, form)
     for items in _cut(batch, piece.items):
@@ -73,19 +75,20 @@ class _Pipeline:
         k.fill(self._transposed("k", _narrow(call.k, items, kv_heads)), group=group)
         v.fill(self._transposed("v", _narrow(call.v, items, kv_heads)), group=group)
 
-        for queries in _cut(problem.q_len, self._piece.queries):
-            padded = round_up(len(queries), self._packs.queries)
+        blocked = self._packs == _PADDED
+        for part in cut_queries(problem.q_len, self._piece.queries, keys, diagonal_of(call) if blocked else None):
+            padded = round_up(len(part.queries), self._packs.queries)
             q = self._q.holding(count, problem.head_dim, padded)
-            q.fill(self._transposed("q", _narrow(call.q, items, heads, queries)), scale=call.scale)
-            scores, probs = (stack.holding(count, padded, keys) for stack in (self._scores, self._probs))
+            q.fill(self._transposed("q", _narrow(call.q, items, heads, part.queries)), scale=call.scale)
+            scores, probs = (stack.holding(count, padded, part.keys) for stack in (self._scores, self._probs))
             context = self._context.holding(count, problem.value_dim, padded)
-            launch_qk(q, k, self._packed_mask(items, heads, queries), scores)
+            (launch_qk_blocked if blocked else launch_qk)(q, k, self._packed_mask(items, heads, part), scores)
             launch_softmax(scores, probs)
-            launch_qkv(probs, v, context)
-            self._deliver(context, _narrow(call.out, items, heads, queries))
+            (launch_qkv_blocked if blocked else launch_qkv)(probs, v, context)
+            self._deliver(context, _narrow(call.out, items, heads, part.queries))
 
-    def _packed_mask(self, items: range, heads: range, queries: range) -> Stack | None:
-        mask = dense_mask(self._call, items, heads, queries, scratch=self._scratch)
+    def _packed_mask(self, items: range, heads: range, part: Slice) -> Stack | None:
+        mask = dense_mask(self._call, items, heads, part, scratch=self._scratch)
         if mask is None or self._mask is None:
             return None
         if mask.shape[:2] != (1, 1):

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from vkattn.core.tensor import Tensor
 from vkattn.ops.attention.call import AttentionCall
-from vkattn.ops.attention.ported.dense_mask import dense_mask, mask_planes, needs_mask, refuse_options
+from vkattn.ops.attention.ported.dense_mask import dense_mask, diagonal_of, mask_planes, needs_mask, refuse_options
 from vkattn.ports.mnn.budget import Sizes
 from vkattn.ports.mnn.moves import clear_values
 from vkattn.ports.mnn.plan import plan_staged
 from vkattn.ports.mnn.products import Scoring
 from vkattn.ports.mnn.stages import Job, run_pipeline
 from vkattn.ports.scratch import Scratch
+from vkattn.ports.workgroups import Slice
 
 
 def run_staged(call: AttentionCall) -> None:
@@ -23,7 +24,7 @@ def run_staged(call: AttentionCall) -> None:
     itemsize = max(array.dtype.itemsize for array in (call.q, call.k, call.v))
     sizes = Sizes(batch, heads, kv_heads, q_len, kv_len, head_dim, value_dim, itemsize)
     plain_scores = call.softcap is None and not needs_mask(call)
-    plan = plan_staged(call.device.capabilities.limits, sizes, plain_scores=plain_scores)
+    plan = plan_staged(call.device.capabilities, sizes, plain_scores=plain_scores)
     scratch = Scratch(call.device)
     for item, kv_head in itertools.product(range(0, batch, plan.items), range(0, kv_heads, plan.kv_heads)):
         items, groups = range(batch)[item : item + plan.items], range(kv_heads)[kv_head : kv_head + plan.kv_heads]
@@ -40,10 +41,10 @@ def _job(call: AttentionCall, sizes: Sizes, scratch: Scratch, items: range, kv_h
     def token_major(array: Tensor, part: range) -> Tensor:
         return block(array, part).permute(0, 2, 1, 3)
 
-    def masks(queries: range) -> Tensor:
-        mask = dense_mask(call, items, heads, queries, scratch=scratch)
+    def masks(part: Slice) -> Tensor:
+        mask = dense_mask(call, items, heads, part, scratch=scratch)
         assert mask is not None
-        return mask.reshape(mask_batch * mask_heads, len(queries), sizes.kv_len)
+        return mask.reshape(mask_batch * mask_heads, len(part.queries), part.keys)
 
     value = token_major(call.v, kv_heads)
     if call.kv_lens is not None:
@@ -64,6 +65,7 @@ def _job(call: AttentionCall, sizes: Sizes, scratch: Scratch, items: range, kv_h
         token_major(call.out, heads),
         scoring,
         masks=masks if masked else None,
+        diagonal=diagonal_of(call),
         sinks=None if call.sinks is None else call.sinks.narrow(0, heads.start, len(heads)),
         lse=None if call.lse is None else block(call.lse, heads),
     )
