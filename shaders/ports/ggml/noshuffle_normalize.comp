@@ -4,11 +4,11 @@
 #include "common.glsl"
 #include "elements.glsl"
 
-const uint THREADS = 64;
 const int TARGET_EXPONENT = 14;  // the largest magnitude lands in [2^14, 2^15), so that rounding cannot overflow
 
-layout(local_size_x = THREADS) in;
+layout(local_size_x_id = 1) in;
 layout(constant_id = 0) const uint FORMAT = FORMAT_FP32;
+layout(constant_id = 1) const uint THREADS = 64;
 layout(push_constant) uniform Sizes { uint k, x_offset, token_stride, column_stride; } p;
 
 layout(binding = 0) readonly buffer Activations { uint x[]; };

@@ -14,12 +14,12 @@ from vkattn.errors import InvalidArgumentError
 from vkattn.integers import ceil_div
 from vkattn.ports.call import PortCall, sized_kernel
 from vkattn.ports.ggml.paths import Path, quads, uses_images, variant
-from vkattn.ports.ggml.plan import WORK_PER_PRODUCT
+from vkattn.ports.ggml.plan import WORK_PER_PRODUCT, plan_gemm
 from vkattn.ports.ggml.transpose import TOKEN_TILE
+from vkattn.ports.workgroups import Sharing
 
 BLOCK = 256
 SCALE_BYTES = 12
-GROUP_ROWS = 256
 # The 32 steps of a block, their exit test, and the loop over the blocks.
 LOOPS_PER_BLOCK = 34
 
@@ -40,15 +40,23 @@ def launch_gemm(
     """Fill the dense [n, m] `dst`, which may start anywhere in its buffer."""
     (n, m), k = dst.shape, activations_t.shape[0]
     sizes = {"m": m, "n": n, "k": k}
+    octets, sharing = plan_gemm(dst.device.capabilities, ceil_div(n, TOKEN_TILE), ceil_div(m, 4), k // BLOCK)
+    constants = {"ALIGNED": m % 4 == 0, "OCTETS": octets, **sharing.constants}
     launch(
         dst.device,
-        sized_kernel(variant("gemm_noshuffle_q5_k_f32", images), sizes, specialize),
-        (ceil_div(n, TOKEN_TILE), ceil_div(m, GROUP_ROWS), 1),
+        sized_kernel(variant("gemm_noshuffle_q5_k_f32", images), sizes, specialize, **constants),
+        (ceil_div(n, TOKEN_TILE * octets), ceil_div(m, 4 * sharing.sums), 1),
         {**weights._asdict(), "activations_t": quads(activations_t, FLOAT16, images), "dst": dst},
         sizes,
-        loops=k // BLOCK * LOOPS_PER_BLOCK + TOKEN_TILE + 2,
+        loops=_loops(k // BLOCK, TOKEN_TILE * octets, sharing),
         work=WORK_PER_PRODUCT * m * activations_t.size,
     )
+
+
+def _loops(blocks: int, tokens: int, sharing: Sharing) -> int:
+    """No fewer than with no sharing, so that the deepest product does not depend on the other sizes."""
+    shared = ceil_div(blocks, sharing.shares) * LOOPS_PER_BLOCK + tokens * sharing.join_loops
+    return max(shared, blocks * LOOPS_PER_BLOCK + tokens) + 2
 
 
 @torch_guarded

@@ -1,13 +1,17 @@
-"""Cuts a product into pieces that ggml's kernels can run on a device."""
+"""Cuts a product into pieces that ggml's kernels can run on a device, and shapes the GEMM's workgroups."""
 
 from typing import NamedTuple
 
-from vkattn.runtime.capabilities import Limits
+from vkattn.integers import ceil_div
+from vkattn.ports.workgroups import Sharing, plan_sharing
+from vkattn.runtime.capabilities import Capabilities, Limits
 
 # What one multiply-add counts against a submission's budget, which is sized for matrix units where there are any.
 WORK_PER_PRODUCT = 8
 # Bounds each temporary array.
 _SCRATCH_BYTES = 64 << 20
+# An invocation of the GEMM that makes two octets of tokens takes so many registers, so its workgroups are small.
+_WIDE_REGISTERS, _WIDE_THREADS = 255, 128
 
 
 class Cut(NamedTuple):
@@ -32,6 +36,22 @@ def plan_cut(limits: Limits, rows: int, depth: int, images: bool) -> Cut:
     piece_rows = _whole(min(rows + 3, most_rows), 4)
     tokens = min(elements // columns, scratch // (4 * piece_rows), products // (piece_rows * columns), workgroups)
     return Cut(piece_rows, columns, _whole(tokens, 8))
+
+
+def plan_gemm(capabilities: Capabilities, octets: int, quads: int, blocks: int) -> tuple[int, Sharing]:
+    """How many of the `octets` of tokens an invocation makes for its quad of rows, and how many share the `blocks`.
+
+    Two octets halve the dequantizing. They pay if they leave no compute unit idle, and add little padding.
+    """
+    pairs = ceil_div(octets, 2)
+    if (
+        capabilities.type != "software"
+        and capabilities.registers >= _WIDE_REGISTERS
+        and 5 * octets >= 8 * pairs
+        and pairs * quads * blocks >= capabilities.compute_units * _WIDE_THREADS
+    ):
+        return 2, plan_sharing(capabilities, pairs * quads, blocks, _WIDE_THREADS)
+    return 1, plan_sharing(capabilities, octets * quads, blocks)
 
 
 def _whole(size: int, unit: int) -> int:

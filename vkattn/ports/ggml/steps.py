@@ -10,6 +10,7 @@ from vkattn.dtypes import FLOAT16, FLOAT32, FORMATS
 from vkattn.integers import ceil_div, round_up
 from vkattn.ports.ggml.gemm import BLOCK, SCALE_BYTES, NoshuffleWeights
 from vkattn.ports.ggml.transpose import TOKEN_TILE, launch_transpose
+from vkattn.ports.workgroups import most_threads
 
 THREADS = 64
 
@@ -52,13 +53,14 @@ def prepare_activations(x: Tensor, *, images: bool) -> Activations:
     """Scale each token of [n, k] into fp16's range, and transpose."""
     device, (n, k) = x.device, x.shape
     scaled, factors = Tensor.empty(device, (n, k), FLOAT32), Tensor.empty(device, (n,), FLOAT32)
+    threads = most_threads(device.capabilities)
     launch(
         device,
-        specialize("noshuffle_normalize", {"FORMAT": FORMATS[x.dtype]}),
+        specialize("noshuffle_normalize", {"FORMAT": FORMATS[x.dtype], "THREADS": threads}),
         (n, 1, 1),
         {"x": x, "scaled": scaled, "factors": factors},
         {"k": k, "token_stride": x.strides[0], "column_stride": x.strides[1]},
-        loops=2 * (ceil_div(k, THREADS) + 1),
+        loops=2 * (ceil_div(k, threads) + 1),
         work=8 * x.size,
     )
     transposed = Tensor.empty(device, (k, round_up(n, TOKEN_TILE)), FLOAT16)
