@@ -71,6 +71,17 @@ shared Relayout relayout;
 
 uint relayout_row(uint e) { return gl_SubgroupID * M + matrix_row(lane_row_of(e)); }
 
+// Where element e of an operand goes. As a sum of multiples, it shows the driver how the lane's run of elements is
+// aligned, so that one store takes the run. For accumulators, wide loads would cost AMD more copies than they save.
+uint operand_offset(uint flat_index) { return flat_index / N * OPERAND_STRIDE + flat_index % N; }
+uint operand_index(uint e) {
+    uint index = gl_SubgroupID * M * OPERAND_STRIDE + operand_offset(element_flat_index(e));
+    REPEAT(i, 7) if ((1u << i) < SUBGROUP) {
+        index += bitfieldExtract(gl_SubgroupInvocationID, int(i), 1) * operand_offset(FLAT_BIT(LANE_BITS, i));
+    }
+    return index;
+}
+
 // To read an accumulator: begin_reading, then read_element for each element, before beginning another.
 void begin_reading(MatAcc acc) {
     if (IN_REGISTERS) return;
@@ -86,7 +97,7 @@ void begin_reading(MatAcc acc) {
 #define write_element(operand, part, e, x) \
     { \
         if (IN_REGISTERS) operand[e] = x; \
-        else relayout.operands[relayout_row(e) * OPERAND_STRIDE + (part) * N + matrix_column(e)] = x; \
+        else relayout.operands[operand_index(e) + (part) * N] = x; \
     }
 
 #define end_writing(operand) \
