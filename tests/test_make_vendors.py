@@ -15,6 +15,7 @@ BB0:
 BB1:
 \ts_cbranch_scc1 BB3
 \tds_load_b64 v[8:9], v24
+(invalid instruction)
 \tv_wmma_f32_16x16x16_f16 v[0:7], v[8:15], v[16:23], v[0:7]
 \ts_cbranch_scc0 BB1
 BB2:
@@ -28,7 +29,8 @@ BB3:
 
 def test_a_loop_runs_to_its_last_branch_back():
     [loop] = matrix_loops(LISTING)
-    assert loop.kinds == {"s_*": 3, "wmma": 2, "ds_load_b64": 1} and loop.per_product == 3
+    assert loop.kinds == {"s_*": 3, "wmma": 2, "ds_load_b64": 1, "unknown to the disassembler": 1}
+    assert loop.per_product == 3.5
 
 
 @pytest.mark.parametrize(

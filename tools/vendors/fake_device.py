@@ -84,6 +84,8 @@ def compiled(device: vkattn.Device, kernel: Kernel) -> dict[str, Any]:
         figure: next((statistics[name] for name in names if name in statistics), None)
         for figure, names in _STATISTICS.items()
     }
+    if "Threads" in statistics:  # Asahi's measure of occupancy
+        figures["waves"] = statistics["Threads"] // device.capabilities.subgroup_size
     threads = kernel.module.workgroup_size(kernel.constants)[0]
     return figures | {
         "shader": kernel.module.name,

@@ -26,7 +26,7 @@ def matrix_loops(listing: str) -> Iterator[Loop]:
     for line in listing.splitlines():
         if label := re.match(r"(BB\d+):", line):
             labels[label[1]] = len(kinds)
-        elif instruction := re.match(r"\t(\w+)(?: (BB\d+))?", line):
+        elif instruction := re.match(r"(?:\t|\((?=invalid instruction))(\w+)(?: (BB\d+))?", line):
             kinds.append(_kind(instruction[1]))
             if instruction[2] in labels:
                 ends[instruction[2]] = len(kinds)
@@ -37,4 +37,6 @@ def matrix_loops(listing: str) -> Iterator[Loop]:
 def _kind(opcode: str) -> str:
     if "wmma" in opcode:
         return "wmma"
+    if opcode == "invalid":
+        return "unknown to the disassembler"
     return opcode if opcode.startswith(("ds_", "scratch_", "s_barrier")) else opcode.partition("_")[0] + "_*"
