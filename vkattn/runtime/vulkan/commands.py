@@ -38,20 +38,23 @@ _BEFORE_HOST = _barrier(vk.VK_ACCESS_SHADER_WRITE_BIT, vk.VK_ACCESS_HOST_READ_BI
 WHOLE_IMAGE = vk.VkImageSubresourceRange(aspectMask=vk.VK_IMAGE_ASPECT_COLOR_BIT, levelCount=1, layerCount=1)
 
 
-class CommandBuffer:
-    """One VkCommandBuffer with its pool and descriptor sets, freed when dropped."""
+def create_pool(context: Context) -> Handle:
+    flags, family = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, context.physical.queue_family
+    return context.create("CommandPool", vk.VkCommandPoolCreateInfo(flags=flags, queueFamilyIndex=family))
 
-    def __init__(self, context: Context, *, replayed: bool) -> None:
+
+class CommandBuffer:
+    """One VkCommandBuffer with its descriptor sets, freed when dropped, or else with the `pool` that it is given."""
+
+    def __init__(self, context: Context, *, replayed: bool, pool: Handle | None = None) -> None:
         self._context = context
         self._calls = context.calls
         self._handles: list[Handle] = []
         context.tie(self, self._handles)
-        pool_info = vk.VkCommandPoolCreateInfo(
-            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=context.physical.queue_family
-        )
-        self._handles.append(context.create("CommandPool", pool_info))
+        if pool is None:
+            self._handles.append(pool := create_pool(context))
         self._raws = ffi.new("VkCommandBuffer[1]")
-        info = vk.VkCommandBufferAllocateInfo(commandPool=self._handles[0].raw, commandBufferCount=1)
+        info = vk.VkCommandBufferAllocateInfo(commandPool=pool.raw, commandBufferCount=1)
         check(self._calls.vkAllocateCommandBuffers(context.device, ffi.addressof(info), self._raws), "recording")
         self._raw = self._raws[0]
         usage = (

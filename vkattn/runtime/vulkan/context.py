@@ -46,6 +46,7 @@ class Context:
         self.device = out[0]
         self.calls = Functions(physical.calls.vkGetDeviceProcAddr, self.device)
         self._live: dict[Handle, None] = {}  # in order of creation
+        self.epoch = object()  # replaced whenever a handle is destroyed, on any thread
         self._cleanups: dict[int, tuple[weakref.ref[object], Cleanup]] = {}
         self.dropped: deque[weakref.ref[object]] = deque()
 
@@ -68,6 +69,7 @@ class Context:
                     self.calls, "vkFreeMemory" if handle.kind == "DeviceMemory" else f"vkDestroy{handle.kind}"
                 )
                 del self._live[handle]
+                self.epoch = object()
                 function(self.device, handle.raw, NULL)
 
     def when_dropped(self, owner: object, cleanup: Cleanup) -> None:

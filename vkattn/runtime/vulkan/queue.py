@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from vkattn.runtime.vulkan.api import CData, check, error_for, ffi, vk
 from vkattn.runtime.vulkan.commands import Command, CommandBuffer
 from vkattn.runtime.vulkan.context import Cleanup, Context
+from vkattn.runtime.vulkan.encoded import EncodedBatches
 
 IN_FLIGHT = 16
 _COMMANDS_PER_SUBMISSION = 256
@@ -25,6 +26,7 @@ class _Frame:
         self.fence = context.create("Fence", vk.VkFenceCreateInfo()).raw
         self.fences = ffi.new("VkFence[]", [self.fence])
         self.commands = CommandBuffer(context, replayed=replayed)
+        self.is_reset = True  # its fence
 
 
 class Queue:
@@ -36,6 +38,7 @@ class Queue:
         self._calls.vkGetDeviceQueue(self._device, context.physical.queue_family, 0, out)
         self._raw = out[0]
         self._frames = [_Frame(context) for _ in range(IN_FLIGHT)]
+        self._encoded = EncodedBatches(context)
         self._budget = context.capabilities.limits.submission_work
         self._spins = context.capabilities.type != "software"  # which needs the core for the work itself
         self._last_spin = _IDLING_SPIN_SECONDS if context.capabilities.type == "discrete" else _SPIN_SECONDS
@@ -75,11 +78,15 @@ class Queue:
             if submission - IN_FLIGHT > self.completed:
                 self.wait(submission - IN_FLIGHT)
             frame, batch = self._frames[submission % IN_FLIGHT], batches[0]
-            check(calls.vkResetFences(self._device, 1, frame.fences), "vkResetFences")
-            commands = frame.commands.encode(batch) if isinstance(batch, list) else batch
+            if not frame.is_reset:
+                self._reset(frame)
+            if isinstance(batch, list):
+                commands = self._encoded.find(batch, submission, self.completed) or frame.commands.encode(batch)
+            else:
+                commands = batch
             submit = calls.vkQueueSubmit
             del batches[0]
-            self.submitted = submission
+            self.submitted, frame.is_reset = submission, False
             result = submit(self._raw, 1, commands.submit_info, frame.fence)
             if result:
                 self._refused(result, batch)
@@ -91,6 +98,9 @@ class Queue:
             self.flush()
         if submission > self.completed:
             frame = self._frames[submission % IN_FLIGHT]
+            following = self._frames[(self.submitted + 1) % IN_FLIGHT]
+            if self.submitted + 1 - IN_FLIGHT <= self.completed and not following.is_reset:
+                self._reset(following)  # while the device works, and not ahead of the next submission
             seconds = self._last_spin if submission == self.submitted else _SPIN_SECONDS
             result = self._spin(frame.fence, seconds) if self._spins else vk.VK_NOT_READY
             while result in _NOT_YET:
@@ -127,6 +137,10 @@ class Queue:
         check(calls.vkQueueSubmit(self._raw, 1, frame.commands.submit_info, frame.fence), "submitting work")
         if not (poll and self._spins) or self._spin(frame.fence, self._last_spin) != vk.VK_SUCCESS:
             check(calls.vkWaitForFences(self._device, 1, frame.fences, 1, 2**64 - 1), "waiting for the device")
+
+    def _reset(self, frame: _Frame) -> None:
+        check(self._calls.vkResetFences(self._device, 1, frame.fences), "vkResetFences")
+        frame.is_reset = True
 
     def _spin(self, fence: CData, seconds: float) -> int:
         status, device, deadline = self._calls.vkGetFenceStatus, self._device, time.perf_counter() + seconds
