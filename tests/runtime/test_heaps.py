@@ -12,7 +12,7 @@ from vkattn.core.copy import dense, fill
 from vkattn.dtypes import FLOAT16, FLOAT32
 from vkattn.runtime import device as runtime
 from vkattn.runtime.dispatcher import TexelFormat
-from vkattn.runtime.vulkan import backend, context, physical, staging
+from vkattn.runtime.vulkan import backend, context, mapped, physical, staging
 from vkattn.runtime.vulkan.api import vk
 from vkattn.runtime.vulkan.heaps import CACHED, COHERENT, LOCAL, VISIBLE, Heaps, MemoryType
 
@@ -149,22 +149,37 @@ def test_download_in_place_follows_a_barrier_to_the_host(open_with):
     assert stages == [vk.VK_PIPELINE_STAGE_HOST_BIT]
 
 
-def test_staging_memory_that_is_not_coherent_is_flushed_and_invalidated(open_with, monkeypatch):
-    """The host gets a cache of its own, which only those two calls bring in step with the memory."""
-    device, behind, made = open_with(*MALI).device, {}, staging._Slot.__init__
+@pytest.fixture
+def not_coherent(open_with, monkeypatch):
+    """A device whose host has a cache of its own, which only flushing and invalidating bring in step with memory."""
+    device, behind, made = open_with(*MALI).device, {}, mapped.MappedBuffer.__init__
 
-    def with_a_cache(slot, memory):
-        made(slot, memory)
-        cache = np.full_like(slot.bytes, 255)
-        behind[slot.flush.args[0].raw], slot.bytes = (slot.bytes, cache), cache
+    def with_a_cache(buffer, *arguments):
+        made(buffer, *arguments)
+        cache = np.full_like(buffer.bytes, 255)
+        behind[buffer.flush.args[0].raw], buffer.bytes = (buffer.bytes, cache), cache
 
     def move(part, source, target):
         span = slice(part.offset, part.offset + part.size)
         behind[part.memory][target][span] = behind[part.memory][source][span]
 
-    monkeypatch.setattr(staging._Slot, "__init__", with_a_cache)
+    monkeypatch.setattr(mapped.MappedBuffer, "__init__", with_a_cache)
     after(device, "vkFlushMappedMemoryRanges", lambda _, __, part: move(part, 1, 0))
     after(device, "vkInvalidateMappedMemoryRanges", lambda _, __, part: move(part, 0, 1))
+    return device
+
+
+def test_a_mailbox_that_is_not_coherent_is_flushed_and_invalidated(not_coherent):
+    cache, zeros = vkattn.KVCache(1, 2, 8, dtype="float32", device=not_coherent), np.zeros((1, 2, 1, 8), np.float32)
+    for step in range(1, 5):
+        copies = copies_of(not_coherent)
+        cache.append(zeros, zeros + 2 * step - 1)
+        assert_all(cache.attend(zeros), step)
+    assert copies == []
+
+
+def test_staging_memory_that_is_not_coherent_is_flushed_and_invalidated(not_coherent):
+    device = not_coherent
     array = np.arange(5001, dtype=np.float32)
     tensor = vkattn.Tensor.empty(device, array.shape, FLOAT32)
     with device.operation():

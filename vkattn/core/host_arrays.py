@@ -99,13 +99,13 @@ def _from_torch(value: Any, name: str) -> HostArray:
         plain = value.detach()
     if problem := _why_unreadable(torch, plain):
         raise InvalidArgumentError(f"{name} {problem}")
-    array = _bytes_of(torch, plain)
+    array = bytes_of(torch, plain)
     own_function = getattr(kind.__torch_function__, "__func__", None)
     if own_function not in (torch.Tensor.__torch_function__.__func__, None):
         total = torch.zeros(plain.shape, dtype=plain.dtype)
         with torch.no_grad():
             total.add_(value)
-        _require_same(_bytes_of(torch, total), array, name, value)
+        _require_same(bytes_of(torch, total), array, name, value)
     return array
 
 
@@ -128,7 +128,7 @@ def _why_unreadable(torch: Any, tensor: Any) -> str | None:
     return None
 
 
-def _bytes_of(torch: Any, tensor: Any) -> HostArray:
+def bytes_of(torch: Any, tensor: Any) -> HostArray:
     is_bfloat16 = tensor.dtype == torch.bfloat16
     array: HostArray = tensor.view(torch.int16).numpy().view(BFLOAT16) if is_bfloat16 else tensor.numpy()
     return array

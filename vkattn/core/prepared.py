@@ -21,7 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_CALLS = 256
-_MOST_DISPATCHES = 8  # a call with more runs for long, and must not hold all its scratch memory at once
+MOST_DISPATCHES = 8  # a call with more runs for long, and must not hold all its scratch memory at once
 _SCALARS = frozenset({type(None), bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64})
 
 
@@ -50,12 +50,12 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
     dispatches: list[Dispatch] = []
 
     def keep(dispatch: Dispatch) -> None:
-        if len(dispatches) <= _MOST_DISPATCHES:
+        if len(dispatches) <= MOST_DISPATCHES:
             dispatches.append(dispatch)
 
     downloads = device.observers.overheard_downloads
     result = device.observers.overhear(lambda: function(*args, **kwargs), keep)
-    if 0 < len(dispatches) <= _MOST_DISPATCHES and device.observers.overheard_downloads == downloads:
+    if 0 < len(dispatches) <= MOST_DISPATCHES and device.observers.overheard_downloads == downloads:
         if len(known) >= _MOST_CALLS:
             del known[next(iter(known))]
         known[key] = _Prepared(dispatches, result, arguments, buffers)
@@ -71,6 +71,13 @@ def remembered(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
         return function(first, *rest)
     with first.device.operation():
         return call(first.device, function, first, *rest)
+
+
+def constants_signature(device: Device, values: Sequence[Any]) -> Hashable:
+    """What tells these constants from any others, or None unless they are all constants."""
+    buffers: list[Buffer] = []
+    signature = _signature(device, values, buffers)
+    return None if buffers else signature
 
 
 def _signature(device: Device, arguments: Sequence[Any], buffers: list[Buffer]) -> Hashable:

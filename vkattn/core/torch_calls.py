@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
-from vkattn.core.host_arrays import is_torch
+import numpy as np
+
+from vkattn.core.host_arrays import bytes_of, is_torch
+from vkattn.core.host_arrays import to_torch as to_torch
 from vkattn.core.tensor import Tensor
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 
@@ -18,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _NEVER_TORCH = frozenset({Tensor, type(None), bool, int, float, str})
+_PLAIN = _NEVER_TORCH | {np.ndarray}
 _trained: ContextVar[list[Any] | None] = ContextVar("trained", default=None)  # of the call that is running
 
 
@@ -70,6 +74,43 @@ def forward_only(name: str, compute: Callable[[], Any], *inputs: object, readabl
         return with_failing_backward(name, value, trained, readable) if is_torch(value) else value
 
     return tuple(map(finish, result)) if isinstance(result, tuple) else finish(result)
+
+
+def need_no_guards(*inputs: object) -> bool:
+    """Whether `forward_only` would only call its function. It is quick, and errs towards False."""
+    torch = sys.modules.get("torch")
+    return torch is None or (not torch.compiler.is_dynamo_compiling() and _PLAIN.issuperset(map(type, inputs)))
+
+
+def plain_arrays(*tensors: Any) -> list[Any] | None:
+    """PyTorch tensors as NumPy arrays, quickly, if nothing in PyTorch follows them; None stays None.
+
+    Otherwise None, and the caller passes the tensors themselves, which meet all the guards and their errors.
+    """
+    torch = sys.modules["torch"]
+    state = torch._C
+    if (
+        torch.is_grad_enabled()  # the call may also depend on tensors that a cache was given earlier
+        or state._get_tracing_state()
+        or state._len_torch_dispatch_stack()
+        or state._len_torch_function_stack()
+        or state._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        return None
+    arrays: list[Any] = []
+    kinds = (torch.Tensor, torch.nn.Parameter)
+    try:
+        for tensor in tensors:
+            if tensor is None:
+                arrays.append(None)
+            elif type(tensor) in kinds and tensor.untyped_storage().nbytes():
+                arrays.append(bytes_of(torch, tensor))
+            else:
+                return None
+    except (RuntimeError, TypeError):  # it is sparse, on another device, or the like
+        return None
+    return arrays
 
 
 def note_closed_over(array: Any) -> None:

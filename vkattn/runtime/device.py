@@ -13,8 +13,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
-import numpy as np
-
 from vkattn.dtypes import DType, HostArray
 from vkattn.errors import (
     ArgumentTypeError,
@@ -24,7 +22,7 @@ from vkattn.errors import (
     UnsupportedError,
     VkattnError,
 )
-from vkattn.runtime import host_memory, selection
+from vkattn.runtime import selection
 from vkattn.runtime.capabilities import Capabilities
 from vkattn.runtime.dispatcher import (
     Buffer,
@@ -98,7 +96,7 @@ class Device:
         self.observers = Observers()
         self._captures: list[Graph] = []  # those under way, on any thread
         self._memos: dict[Hashable, Any] = {}
-        self._bytes_uploaded = 0
+        self.bytes_uploaded = 0
         self.taints = TaintTracker()
         with this_process.lock:
             this_process.end_thread_if_exiting()
@@ -143,7 +141,7 @@ class Device:
     @_serialized
     def statistics(self) -> Statistics:
         """Counts of handles, memory, pipelines, submissions, uploads and barriers."""
-        return dataclasses.replace(self.dispatcher.statistics(), bytes_uploaded=self._bytes_uploaded)
+        return dataclasses.replace(self.dispatcher.statistics(), bytes_uploaded=self.bytes_uploaded)
 
     @contextmanager
     def capture(self) -> Iterator[Graph]:
@@ -192,6 +190,25 @@ class Device:
                 yield
                 if submit and self._depth == 1 and not self._fault:
                     self.dispatcher.flush()
+            except DeviceLostError as error:
+                self._fault = (DeviceLostError, str(error))
+                raise
+            finally:
+                self._depth -= 1
+                if self.taints.discarded and not self._depth:
+                    self.taints.discarded = []
+
+    def operate(self, submit: bool, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args)` inside `operation(submit=submit)`, at a fraction of the cost."""
+        with self._lock:
+            if self._fault:
+                raise self._error()
+            self._depth += 1
+            try:
+                result = function(*args)
+                if submit and self._depth == 1 and not self._fault:
+                    self.dispatcher.flush()
+                return result
             except DeviceLostError as error:
                 self._fault = (DeviceLostError, str(error))
                 raise
@@ -270,12 +287,12 @@ class Device:
     def upload(self, buffer: Buffer, offset: int, array: HostArray, dtype: DType) -> None:
         """Copy `array`, of any strides, to byte `offset` as `dtype` in C order."""
         nbytes = array.size * dtype.itemsize
-        _check_range(buffer, offset, nbytes)
+        buffer.check_range(offset, nbytes)
         if nbytes:
             for graph in self._captures:
                 graph._temporaries.keep(buffer)
             self.dispatcher.write(buffer, offset, array, dtype)
-            self._bytes_uploaded += nbytes
+            self.bytes_uploaded += nbytes
             if self.taints.discarded:
                 self.taints.begun([buffer])
             if buffer.taints and offset == 0 and nbytes >= buffer.requested:
@@ -286,7 +303,7 @@ class Device:
         """Wait, and return `count` elements from byte `offset`. A taint raises, unless `tainted` data is welcome."""
         self._check_read(() if tainted else buffer.taints)
         self.observers.overheard_downloads += self.observers.listener is not None
-        out = _room_for_download(buffer, offset, count, dtype)
+        out = buffer.room_for(offset, count, dtype)
         if count:
             self.dispatcher.read(buffer, offset, out)
         return out
@@ -295,7 +312,7 @@ class Device:
     def start_download(self, buffer: Buffer, offset: int, count: int, dtype: DType) -> Callable[[], HostArray]:
         """As `download`, but it returns what waits, for the work up to now only, and then gives the elements."""
         self._check_read(buffer.taints)
-        out = _room_for_download(buffer, offset, count, dtype)
+        out = buffer.room_for(offset, count, dtype)
         finish = self.dispatcher.start_read(buffer, offset, out) if count else lambda: None
 
         def result() -> HostArray:
@@ -315,7 +332,7 @@ class Device:
     def write_image(self, image: Image, data: HostArray) -> None:
         """Fill the image from [depth, height, width, channels]."""
         self.dispatcher.write_image(image, data)
-        self._bytes_uploaded += data.size * image.format.dtype.itemsize
+        self.bytes_uploaded += data.size * image.format.dtype.itemsize
 
     @_serialized
     def read_image(self, image: Image) -> HostArray:
@@ -413,20 +430,6 @@ class Device:
         assert self._fault is not None
         this_process.end_thread_if_exiting()
         return self._fault[0](self._fault[1])
-
-
-def _check_range(buffer: Buffer, offset: int, nbytes: int) -> None:
-    if nbytes and not 0 <= offset <= buffer.nbytes - nbytes:
-        raise InvalidArgumentError(f"bytes {offset:,} to {offset + nbytes:,} are outside a buffer of {buffer.nbytes:,}")
-
-
-def _room_for_download(buffer: Buffer, offset: int, count: int, dtype: DType) -> HostArray:
-    _check_range(buffer, offset, count * dtype.itemsize)
-    host_memory.require(count * dtype.itemsize)
-    try:
-        return np.empty(count, dtype)
-    except MemoryError as error:
-        raise OutOfMemoryError(f"the host cannot hold the result: {error}") from None
 
 
 def _open(backend: str, index: int, capabilities: Capabilities) -> Dispatcher:

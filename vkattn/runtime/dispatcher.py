@@ -10,9 +10,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+import numpy as np
+
 from vkattn.compiler.module import Module, Scalar
 from vkattn.dtypes import DType, HostArray
-from vkattn.errors import UnsupportedError
+from vkattn.errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
+from vkattn.runtime import host_memory
 from vkattn.runtime.capabilities import Capabilities
 
 if TYPE_CHECKING:
@@ -30,6 +33,21 @@ class Buffer:
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("device memory cannot be deep-copied or pickled; use tensor.numpy() instead")
+
+    def check_range(self, offset: int, nbytes: int) -> None:
+        if nbytes and not 0 <= offset <= self.nbytes - nbytes:
+            raise InvalidArgumentError(
+                f"bytes {offset:,} to {offset + nbytes:,} are outside a buffer of {self.nbytes:,}"
+            )
+
+    def room_for(self, offset: int, count: int, dtype: DType) -> HostArray:
+        """A host array to download `count` elements from byte `offset` into."""
+        self.check_range(offset, count * dtype.itemsize)
+        host_memory.require(count * dtype.itemsize)
+        try:
+            return np.empty(count, dtype)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the host cannot hold the result: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -111,6 +129,35 @@ class Recording(ABC):
         """Run them after all earlier work, without waiting."""
 
 
+MAILBOX_ALIGNMENT = 256  # no device asks more of a binding's offset, or of a range of memory that is not coherent
+
+
+class Mailbox(ABC):
+    """Host memory that shaders bind as `buffer`. It lasts until the device is closed.
+
+    If it `is_free`, the host may fill `bytes`, `send` them, queue the work that uses them, and `release` it.
+    """
+
+    buffer: Buffer
+    bytes: HostArray
+
+    @abstractmethod
+    def is_free(self) -> bool:
+        """Whether the work that uses it has ended."""
+
+    @abstractmethod
+    def send(self, nbytes: int) -> None:
+        """Let the work that is queued next see the first `nbytes`."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Tell that no further work will use what was sent."""
+
+    @abstractmethod
+    def receive(self, start: int, nbytes: int) -> None:
+        """Wait for all work, after which the host sees what that wrote there. `start` is aligned."""
+
+
 class Dispatcher(ABC):
     """One opened device. `Device` serializes the calls."""
 
@@ -119,6 +166,10 @@ class Dispatcher(ABC):
     @abstractmethod
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         """A buffer of at least `nbytes`, with any contents. One that is `lasting` is sized to fit, not to be reused."""
+
+    def create_mailbox(self, nbytes: int) -> Mailbox | None:
+        """None if the back end has none."""
+        return None
 
     @abstractmethod
     def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
@@ -159,6 +210,10 @@ class Dispatcher(ABC):
     @abstractmethod
     def dispatch(self, dispatch: Dispatch) -> None:
         """Compile a dispatch, and queue it. It may be held back until `flush`."""
+
+    def repeatable(self, dispatches: Sequence[Dispatch]) -> Callable[[], None] | None:
+        """What queues these again, in order, for less than `dispatch` takes. None if the back end has no such way."""
+        return None
 
     @abstractmethod
     def time(self, dispatch: Dispatch) -> Callable[[], float]:

@@ -18,13 +18,14 @@ from vkattn.core.arrays import (
     resident,
     upload,
 )
+from vkattn.core.host_calls import HostCall
 from vkattn.core.tensor import Tensor
-from vkattn.core.torch_calls import forward_only, gradient_stand_in, torch_guarded
+from vkattn.core.torch_calls import forward_only, gradient_stand_in, need_no_guards, torch_guarded
 from vkattn.dtypes import DEVICE_FLOATS, INT32, QUANTIZED, DType, HostArray, as_dtype, device_dtype
 from vkattn.errors import InvalidArgumentError, UnsupportedError
 from vkattn.ops.attention.shapes import check_head_dim
 from vkattn.ops.cache.lengths import CacheLengths
-from vkattn.ops.cache.read import attend_cached
+from vkattn.ops.cache.read import attend_cached, own_options
 from vkattn.ops.cache.rotary import LayerWriter, Turning
 from vkattn.ops.cache.steps import Step, Steps
 from vkattn.ops.cache.storage import REFERENCE_SAMPLES, Store, reorder, storage_dtype
@@ -33,7 +34,6 @@ from vkattn.ops.cache.write import extend, write
 _FIRST_CAPACITY = 256
 _MOST_LAYERS = 4096
 _APPEND = partial(write, extended=False)
-_PLAIN = frozenset({Tensor, np.ndarray, type(None)})  # arguments that need none of PyTorch's guards
 
 
 class KVCache:
@@ -74,6 +74,7 @@ class KVCache:
         self._last_kinds: object = None
         self._trained: object = None  # stands for the tokens that required grad
         self._steps, self._writer = Steps(), LayerWriter(self.device, self.head_dim, self.value_dim)
+        self._forget_host_calls()
         sizes = (self.batch, self.kv_heads, capacity, self.head_dim, self.value_dim)
         with self.device.unobserved():
             self._stores = [Store.empty(self.device, *sizes, stored) for _ in range(self.layers)]
@@ -95,7 +96,7 @@ class KVCache:
 
         With `layout="bshd"` they are [B,S,Hk,·]. If they do not fit, this raises and the cache stays as it was.
         """
-        if type(k) is Tensor and type(v) is Tensor and counts is None:  # a decode step pays nothing for the guards
+        if need_no_guards(k, v, counts):
             self._append(k, v, counts, layout)
         else:
             forward_only("KVCache.append", lambda: self._append(k, v, counts, layout), k, v, counts)
@@ -103,7 +104,6 @@ class KVCache:
                 self._trained = gradient_stand_in(k, v)
 
     def _append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike, layout: str) -> None:
-        device, lengths = self.device, self._lengths
         if self.layers > 1:
             raise InvalidArgumentError(
                 f"append fills one layer, and this cache has {self.layers}; call extend, and then write for each layer"
@@ -112,19 +112,27 @@ class KVCache:
         tokens = k.shape[2]
         if counts is not None:
             counts = self._checked_counts(counts, tokens)
-        if tokens == 0:
-            return
-        with device.operation(submit=False):  # only a later call can tell, and one submission costs less than two
-            added, on_device = self._make_room(tokens, counts, "k")
-            store = self._written(0) if self._steps.in_use else self._stores[0]
-            if store.first_keys is not None and lengths.all_reach(REFERENCE_SAMPLES):
-                store = store._replace(first_keys=None)
-            call = (resident(k, device, "k"), resident(v, device, "v"), *store, lengths.state, on_device)
-            lengths.follow_append(
-                lambda: prepared.call(device, _APPEND, *call), added, exact=not isinstance(counts, Tensor)
-            )
-            if self._steps.in_use and device.capturing is None:
-                self._steps.end()
+        if tokens:  # It is not submitted: only a later call can tell, and one submission costs less than two.
+            self.device.operate(False, self._append_checked, k, v, counts, tokens)
+
+    def _append_checked(self, k: Array, v: Array, counts: Array | None, tokens: int) -> None:
+        device, lengths = self.device, self._lengths
+        added, on_device = self._make_room(tokens, counts, "k")
+        store = self._written(0) if self._steps.in_use else self._stores[0]
+        if store.first_keys is not None and lengths.all_reach(REFERENCE_SAMPLES):
+            store = store._replace(first_keys=None)
+
+        def append(k: Tensor, v: Tensor) -> None:
+            prepared.call(device, _APPEND, k, v, *store, lengths.state, on_device)
+
+        host, key = self._host_append, store.first_keys is None
+        if type(k) is np.ndarray and type(v) is np.ndarray and counts is None and host.stage(key, (k, v)):
+            run = partial(host.run, append)
+        else:
+            run = partial(append, resident(k, device, "k"), resident(v, device, "v"))
+        lengths.follow_append(run, added, exact=not isinstance(counts, Tensor))
+        if self._steps.in_use and device.capturing is None:
+            self._steps.end()
 
     @torch_guarded
     def extend(self, tokens: int, counts: ArrayLike = None) -> Tensor:
@@ -170,7 +178,7 @@ class KVCache:
         """
         call = (k, v, layer, layout, q, q_dtype, Turning(frequencies, interleaved, q_norm, k_norm, eps))
         inputs = (q, k, v, frequencies, q_norm, k_norm)
-        if _PLAIN.issuperset(map(type, inputs)):
+        if need_no_guards(*inputs):
             return self._write(*call)
         result = forward_only("KVCache.write", lambda: self._write(*call), *inputs)
         if self._trained is None:
@@ -221,12 +229,19 @@ class KVCache:
         `options` are those of `attention`, but for `kv_lens` and `block_table`. `layout` applies to q and the result.
         The last axis of a mask or bias is at least the longest length; inside `capture()`, the capacity.
         """
+        if need_no_guards(q, out, *options.values()):
+            own = own_options(options, self._lengths) if options else options
+            return self.device.operate(True, self._attend, layer, q, out, causal, layout, return_lse, kernel, own)
+
+        def compute() -> Any:
+            own = own_options(options, self._lengths)
+            return self.device.operate(True, self._attend, layer, q, out, causal, layout, return_lse, kernel, own)
+
+        return forward_only("KVCache.attend", compute, q, out, self._trained, *options.values(), readable=True)
+
+    def _attend(self, layer: int, *call: Any) -> Any:
         sizes = (self.head_dim, self.value_dim)
-        call = (self._written, layer, self._lengths, sizes, q, out, causal, layout, return_lse, kernel, options)
-        if type(q) is Tensor and not options and (out is None or type(out) is Tensor):
-            return attend_cached(*call)
-        inputs = (q, out, self._trained, *options.values())
-        return forward_only("KVCache.attend", lambda: attend_cached(*call), *inputs, readable=True)
+        return attend_cached(self._written(layer), layer, self._lengths, sizes, self._host_attend, *call)
 
     def read(self, start: int = 0, stop: int | None = None, *, layer: int = 0) -> tuple[Tensor, Tensor]:
         """Copies of a layer's keys and values from token `start` up to `stop`, by default the longest length.
@@ -319,12 +334,16 @@ class KVCache:
         return q, dtype
 
     def _new_tokens(self, k: ArrayLike, v: ArrayLike, layout: str) -> tuple[Array, Array]:
-        """k and v, checked and in "bhsd" order. Tensors like the last ones that passed need no second look."""
-        kinds = None
-        if isinstance(k, Tensor) and isinstance(v, Tensor) and type(layout) is str:
+        """k and v, checked and in "bhsd" order. Arrays like the last ones that passed need no second look."""
+        kinds: object = None
+        if type(k) is Tensor and type(v) is Tensor and type(layout) is str:
             kinds = (k.shape, k.dtype, k.device, v.shape, v.dtype, v.device, layout)
             if kinds == self._last_kinds:
                 return (k, v) if layout == "bhsd" else (k.permute(0, 2, 1, 3), v.permute(0, 2, 1, 3))
+        elif type(k) is np.ndarray and type(v) is np.ndarray and type(layout) is str:
+            kinds = (k.shape, k.dtype, v.shape, v.dtype, layout) if k.dtype.isnative and v.dtype.isnative else None
+            if kinds is not None and kinds == self._last_kinds:
+                return (k, v) if layout == "bhsd" else (k.swapaxes(1, 2), v.swapaxes(1, 2))
         k, v = head_major(k, "k", layout), head_major(v, "v", layout)
         tokens = k.shape[2]
         for name, array, size in (("k", k, self.head_dim), ("v", v, self.value_dim)):
@@ -361,9 +380,14 @@ class KVCache:
         capacity = self.capacity
         while capacity < needed:
             capacity *= 2
+        self._forget_host_calls()
         with self.device.unobserved():
             self._stores = [store.grown(capacity, self._lengths.longest_bound) for store in self._stores]
         self._lengths.capacity = capacity
+
+    def _forget_host_calls(self) -> None:
+        """They are bound to the stores."""
+        self._host_append, self._host_attend = HostCall(self.device, "append"), HostCall(self.device, "attend")
 
     def _refuse_in_capture(self, method: str) -> None:
         if self.device.capturing is not None:

@@ -1,6 +1,5 @@
 """Attention over what a KV cache holds."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,10 @@ import numpy as np
 from vkattn.core import prepared
 from vkattn.core.arguments import float_array, head_major
 from vkattn.core.arrays import Array, ArrayLike, common_device
+from vkattn.core.host_arrays import host_array, is_torch, to_torch
+from vkattn.core.host_calls import HostCall
 from vkattn.core.tensor import Tensor
+from vkattn.dtypes import DEVICE_FLOATS, HostArray
 from vkattn.errors import InvalidArgumentError
 from vkattn.integers import round_up
 from vkattn.ops.attention.api import is_fused, run_checked
@@ -18,14 +20,17 @@ from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.storage import Store, first_slots
 
 _KEY_STEP = 256  # plans are made for lengths rounded up to this, and so serve many steps
+_MOST_KEYS_IN_PLACE = 1024  # up to here, few workgroups read one query
+_TERMS = ("mask", "bias", "sinks")
 _OPTIONS = ("mask", "bias", "scale", "q_offset", "window", "softcap", "sinks", "alibi_slopes", "score_mod", "mask_mod")
 
 
 def attend_cached(
-    store_of: Callable[[int], Store],
+    store: Store,
     layer: int,
     lengths: CacheLengths,
     head_sizes: tuple[int, int],
+    host: HostCall,
     q: ArrayLike,
     out: ArrayLike,
     causal: bool,
@@ -34,36 +39,84 @@ def attend_cached(
     kernel: str,
     options: dict[str, Any],
 ) -> Any:
-    """`KVCache.attend`. `head_sizes` are those of k and v."""
+    """`KVCache.attend`, with its `own_options`, inside `device.operation()`. `head_sizes` are those of k and v."""
     fused, device = is_fused(kernel), lengths.device
-    if options:
-        options = _own_options(options, lengths)
-    with device.operation():
-        graph, store = device.capturing, store_of(layer)
-        # The ported kernels take no lengths, so they serve a cache whose items are equally long.
-        uniform = not fused and graph is None and np.ptp(lengths.read()) == 0
-        if graph is not None:
-            keys = lengths.capacity
+    graph = device.capturing
+    # The ported kernels take no lengths, so they serve a cache whose items are equally long.
+    uniform = not fused and graph is None and np.ptp(lengths.read()) == 0
+    if graph is not None:
+        keys = lengths.capacity
+    else:
+        keys = min(lengths.capacity, round_up(lengths.longest_bound, 1 if uniform else _KEY_STEP))
+    if "mask" in options or "bias" in options:
+        keys = _fit_terms(options, keys, lengths)
+    stored = (
+        store.k,
+        store.v,
+        store.key_reference,
+        None if uniform else lengths.on_device,
+        keys,
+        *head_sizes,
+    )
+    if fused and type(q) is not Tensor and out is None and return_lse is False:
+        array = host_array(q, "q") if type(q) is not np.ndarray and is_torch(q) else q
+        result = _attend_by_mailbox(host, layer, stored, array, (causal, layout, return_lse, kernel), options)
+        if result is not None:
+            return result if array is q else to_torch(result)
+    call = (q, out, causal, layout, return_lse, kernel)
+    if fused:
+        result = prepared.call(device, _attend_stored, *stored, *call, **options)
+    else:
+        result = _attend_stored(*stored, *call, **options)
+    if graph is not None:
+        lengths.join(graph)
+    return result
+
+
+def _attend_by_mailbox(
+    host: HostCall, layer: int, stored: tuple[Any, ...], q: Any, settings: tuple[Any, ...], options: dict[str, Any]
+) -> HostArray | None:
+    """For a small q on the host, and options that are there too. None if the call has to take the usual path."""
+    device, (keys, _, value_dim) = stored[0].device, stored[-3:]
+    # Rows of part of a word are stored with atomics, which not every bus carries.
+    if type(q) is not np.ndarray or q.ndim != 4 or q.dtype not in DEVICE_FLOATS or value_dim * q.itemsize % 8:
+        return None
+    terms, constants = {}, {}
+    for name, value in options.items():
+        if name in _TERMS and (type(value) is np.ndarray or is_torch(value)):
+            terms[name] = host_array(value, name)
         else:
-            keys = min(lengths.capacity, round_up(lengths.longest_bound, 1 if uniform else _KEY_STEP))
-        if options:
-            keys = _fit_terms(options, keys, lengths)
-        stored = (
-            store.k,
-            store.v,
-            store.key_reference,
-            None if uniform else lengths.on_device,
-            keys,
-            *head_sizes,
-        )
-        call = (q, out, causal, layout, return_lse, kernel)
-        if fused:
-            result = prepared.call(device, _attend_stored, *stored, *call, **options)
-        else:
-            result = _attend_stored(*stored, *call, **options)
-        if graph is not None:
-            lengths.join(graph)
-        return result
+            constants[name] = value
+    signature = prepared.constants_signature(device, (*settings, *constants.values()))
+    if signature is None or (terms and any(map(_is_expanded, terms.values()))):
+        return None
+    result = ((*q.shape[:3], value_dim), q.dtype)
+    if not host.stage((layer, keys, signature, *constants, *terms), (q, *terms.values()), result):
+        return None
+
+    def attend(q: Tensor, *others: Tensor) -> None:
+        named = dict(zip(terms, others, strict=False))
+        prepared.call(device, _attend_in_mailbox, stored, q, settings, others[-1], **named, **constants)
+
+    host.run(attend)
+    return host.result()
+
+
+def _attend_in_mailbox(
+    stored: tuple[Any, ...], q: Tensor, settings: tuple[Any, ...], out: Tensor, **options: Any
+) -> None:
+    """What a kernel may read many times crosses the bus once, into a copy."""
+    queries, keys = q.shape[2 if settings[1] == "bhsd" else 1], stored[-3]
+    if queries > 1 or keys > _MOST_KEYS_IN_PLACE:
+        q = q.copy()
+    options = {name: value.copy() if isinstance(value, Tensor) else value for name, value in options.items()}
+    _attend_stored(*stored, q, out, *settings, **options)  # type: ignore[call-arg]
+
+
+def _is_expanded(array: HostArray) -> bool:
+    return 0 in array.strides and any(
+        size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)
+    )
 
 
 def _attend_stored(
@@ -97,7 +150,7 @@ def _attend_stored(
     return run_checked(like, q, k, v, value_dim, keys, checked, layout, return_lse, out, kernel, k.device)
 
 
-def _own_options(options: dict[str, Any], lengths: CacheLengths) -> dict[str, Any]:
+def own_options(options: dict[str, Any], lengths: CacheLengths) -> dict[str, Any]:
     """Those that are set, once it is certain that a cache takes them."""
     for name, value in options.items():
         if name == "device":
@@ -108,8 +161,8 @@ def _own_options(options: dict[str, Any], lengths: CacheLengths) -> dict[str, An
         elif name not in _OPTIONS:
             raise InvalidArgumentError(f"{name} is not an option of attend; its others are {', '.join(_OPTIONS)}")
     own = {name: value for name, value in options.items() if name in _OPTIONS and value is not None}
-    if functions := traced(own.pop("score_mod", None), own.pop("mask_mod", None)):
-        own["functions"] = functions
+    if "score_mod" in own or "mask_mod" in own:
+        own["functions"] = traced(own.pop("score_mod", None), own.pop("mask_mod", None))
     return own
 
 

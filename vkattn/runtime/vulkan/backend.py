@@ -25,6 +25,7 @@ from vkattn.runtime.dispatcher import (
     Hold,
     Image,
     Kernel,
+    Mailbox,
     Recording,
     Resource,
     Statistics,
@@ -34,6 +35,7 @@ from vkattn.runtime.vulkan.api import vk
 from vkattn.runtime.vulkan.commands import Command, CommandBuffer
 from vkattn.runtime.vulkan.context import Context
 from vkattn.runtime.vulkan.images import TexelView, VulkanImage
+from vkattn.runtime.vulkan.mapped import VulkanMailbox
 from vkattn.runtime.vulkan.memory import Memory, VulkanBuffer
 from vkattn.runtime.vulkan.physical import physical_devices
 from vkattn.runtime.vulkan.pipelines import DESCRIPTOR, Pipelines
@@ -87,6 +89,9 @@ class VulkanDispatcher(Dispatcher):
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         return self._memory.allocate(nbytes, lasting)
 
+    def create_mailbox(self, nbytes: int) -> Mailbox:
+        return VulkanMailbox(self._memory, self._queue, nbytes)
+
     def write(self, buffer: Buffer, offset: int, data: HostArray, dtype: DType) -> None:
         self._staging.write(cast(VulkanBuffer, buffer), offset, data, dtype)
         self._after_barrier = self._number + 1
@@ -133,6 +138,12 @@ class VulkanDispatcher(Dispatcher):
             self._after_barrier = self._number
             self._barriers += 1
 
+    def repeatable(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
+        """Each of them takes a barrier, and so does whatever comes next."""
+        used: list[object] = [*dispatches]
+        commands = [(self._recorded(dispatch, 0, used), dispatch.work) for dispatch in dispatches]
+        return functools.partial(self._repeat, commands, used)
+
     def time(self, dispatch: Dispatch) -> Callable[[], float]:
         """It overlaps with no other."""
         if self._timers is None or self._timers.is_full:
@@ -154,9 +165,8 @@ class VulkanDispatcher(Dispatcher):
                 if not batches or work > self.capabilities.limits.submission_work:
                     batches.append([])
                     work = dispatch.work
-                barrier = position % _MOST_OVERLAPPING == 0 or self._writes_placeholder(dispatch)
-                barriers += barrier
-                batches[-1].append((CommandBuffer.dispatch, (barrier, *self._arguments(dispatch, used)[1:])))
+                batches[-1].append(command := self._recorded(dispatch, position % _MOST_OVERLAPPING, used))
+                barriers += command[1][0]
         command_buffers = [CommandBuffer(self.context, replayed=True).encode(batch) for batch in batches]
         return VulkanRecording(self, command_buffers, barriers, [used, batches])
 
@@ -201,36 +211,48 @@ class VulkanDispatcher(Dispatcher):
     def _copy_image(self, image: VulkanImage, buffer: VulkanBuffer, *, to_image: bool) -> None:
         self._queue.add((CommandBuffer.copy_image, (image.raw, buffer.raw, image.stored_extent, to_image)))
 
-    def _arguments(self, dispatch: Dispatch, views: list[object]) -> tuple[Any, ...]:
+    def _repeat(self, commands: list[tuple[Command, int]], used: list[object]) -> None:
+        self._after_barrier = _UNKNOWN
+        self._barriers += len(commands)
+        for command, work in commands:
+            self._queue.add(command, work)
+
+    def _recorded(self, dispatch: Dispatch, place: int, used: list[object]) -> Command:
+        """For any later time. `place` counts the dispatches since the last barrier, and 0 takes one."""
+        barrier = place == 0 or self._writes_placeholder(dispatch)
+        return CommandBuffer.dispatch, (barrier, *self._arguments(dispatch, used, place)[1:])
+
+    def _arguments(self, dispatch: Dispatch, views: list[object], place: int | None = None) -> tuple[Any, ...]:
         """Those of `CommandBuffer.dispatch`. The caller holds `views` until the command is queued."""
         kernel, resources, push, groups, _, _ = dispatch
         pipeline = self._pipelines.get(kernel)
         writes, since = pipeline.written, self._after_barrier
         self._number = number = self._number + 1
-        descriptors, barrier = b"", False
+        descriptors: list[bytes] = []
+        unused_outputs: list[int] = []
+        barrier = False
         resource: Any
         buffer: Any
         for position, resource in enumerate(resources):
             if resource is None:
                 kind = kernel.module.bindings[position].kind
                 if kind == "buffer":  # the common case, on the hot path
+                    descriptors.append(self._unused_outputs[0] if writes[position] else self._unused_input)
                     if writes[position]:
-                        descriptors += self._unused_outputs[number % _MOST_OVERLAPPING]
-                    else:
-                        descriptors += self._unused_input
+                        unused_outputs.append(position)
                     continue
                 resource = self._placeholder(kind, writes[position])
             if type(resource) is BufferRange:
                 buffer, offset, nbytes, texels = resource
                 last = buffer.last
                 if texels is None:
-                    descriptors += _pack(buffer.address, offset, nbytes)
+                    descriptors.append(_pack(buffer.address, offset, nbytes))
                 else:
                     views.append(view := self._texel_view(buffer, offset, nbytes, texels))
-                    descriptors += _pack(view.address, 0, 0)
+                    descriptors.append(_pack(view.address, 0, 0))
             else:
                 last = resource.last
-                descriptors += _pack(self._sampler, resource.view_address, vk.VK_IMAGE_LAYOUT_GENERAL)
+                descriptors.append(_pack(self._sampler, resource.view_address, vk.VK_IMAGE_LAYOUT_GENERAL))
             if last.bound != number:  # a dispatch may bind the same memory twice, and does not wait for itself
                 last.bound_before, last.bound = last.bound, number
             if writes[position]:
@@ -239,7 +261,12 @@ class VulkanDispatcher(Dispatcher):
                 last.written = number
             elif since <= last.written < number:
                 barrier = True
-        return barrier or number - self._after_barrier >= _MOST_OVERLAPPING, pipeline, descriptors, push, groups
+        barrier = barrier or number - self._after_barrier >= _MOST_OVERLAPPING
+        if place is None:
+            place = 0 if barrier else number - self._after_barrier
+        for position in unused_outputs:
+            descriptors[position] = self._unused_outputs[place]
+        return barrier, pipeline, b"".join(descriptors), push, groups
 
     def _texel_view(self, buffer: VulkanBuffer, offset: int, nbytes: int, texels: TexelFormat) -> TexelView:
         views: OrderedDict[object, TexelView] = vars(buffer).setdefault("views", OrderedDict())

@@ -198,7 +198,7 @@ class Memory:
     def mapped_buffer(self, nbytes: int) -> tuple[Handle, DeviceMemory]:
         """A buffer in host memory, cached if possible. It lasts until the device is closed."""
         context = self._context
-        handle, needs = self._create_buffer(nbytes, _TRANSFERS)
+        handle, needs = self._create_buffer(nbytes, _TRANSFERS | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT)
         made = [handle]
         try:
             memory = self._allocate(needs.size, _allowed(self._heaps.for_staging, needs.memoryTypeBits)[0], mapped=True)

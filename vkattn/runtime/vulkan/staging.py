@@ -4,7 +4,6 @@ On unified memory, a transfer goes straight to or from the buffer, if the device
 That orders it with all other work, as the barriers around a copy do.
 """
 
-import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ import numpy as np
 from vkattn.dtypes import DType, HostArray
 from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.vulkan.commands import CommandBuffer
+from vkattn.runtime.vulkan.mapped import MappedBuffer
 from vkattn.runtime.vulkan.memory import ATOM_BYTES, Memory, VulkanBuffer
 from vkattn.runtime.vulkan.queue import Queue
 
@@ -47,22 +47,12 @@ def _assign(target: HostArray, source: HostArray) -> None:
     target.reshape(source.shape)[...] = source
 
 
-class _Slot:
+class _Slot(MappedBuffer):
     def __init__(self, memory: Memory) -> None:
-        handle, mapped = memory.retrying(lambda: memory.mapped_buffer(SLOT_BYTES))
-        assert mapped.bytes is not None
-        self.raw = handle.raw
-        self.bytes = mapped.bytes
-        self.flush = functools.partial(memory.flush, mapped)
-        self._invalidate = functools.partial(memory.invalidate, mapped)
+        super().__init__(memory, SLOT_BYTES)
         self.used = 0
         self.submission = 0  # the last that uses it
         self.awaited: dict[int, HostArray] = {}  # what the reads that `start_read` began will fill, by their place
-
-    def received(self, start: int, nbytes: int) -> HostArray:
-        """What a copy that has ended put there."""
-        self._invalidate(start, nbytes)
-        return self.bytes[start : start + nbytes]
 
     def recycle(self) -> None:
         """Make all of it free, once the device is done with it."""
