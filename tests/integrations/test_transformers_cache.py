@@ -92,6 +92,21 @@ def test_a_compiled_model_finds_its_window():
     assert_logits_match(in_chunks(torch.compile(model, backend="eager"), DeviceCache()), by_default(model))
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss"])
+def test_repeated_steps_with_padding(name):
+    model, stops = tiny_model(name), range(6, 13)
+    assert_logits_match(in_chunks(model, DeviceCache(), stops), by_default(model, stops=stops))
+
+
+def test_backward_raises_if_only_the_cached_values_are_trained():
+    """The query of the only layer has no gradient to tell by."""
+    model = tiny_model("llama", num_hidden_layers=1).requires_grad_(False)
+    model.model.layers[0].self_attn.v_proj.requires_grad_(True)
+    model.lm_head.requires_grad_(True)
+    with torch.enable_grad(), pytest.raises(vkattn.UnsupportedError, match="no backward"):
+        model(torch.ones(1, 3, dtype=torch.long), past_key_values=DeviceCache()).logits.sum().backward()
+
+
 def test_a_step_of_a_hybrid_model_uploads_only_its_token(device):
     model, cache = tiny_model("qwen3_5_text"), DeviceCache()
     for tokens in (40, 1, 1):

@@ -3,16 +3,26 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from vkattn import Device, DeviceInfo, InvalidArgumentError, UnsupportedError, attention, merge_states, to_device
-from vkattn.core.torch_calls import autocast, forward_only, refuse_dropout
+from vkattn import (
+    Device,
+    DeviceInfo,
+    InvalidArgumentError,
+    KVCache,
+    UnsupportedError,
+    attention,
+    merge_states,
+    to_device,
+)
+from vkattn.core.torch_calls import autocast, forward_only, plain_arrays, refuse_dropout, to_torch
 from vkattn.integrations.transformers import _packed
 from vkattn.integrations.transformers._bool_masks import refuse_bool_mask_of_architecture
 from vkattn.integrations.transformers._layers import cache_behind
 from vkattn.integrations.transformers._masks import Visibility, only_selected, pad_keys, visibility_of
 from vkattn.integrations.transformers._models import is_transformers_own, names_eager_reads
-from vkattn.integrations.transformers._stand_in import materialized
+from vkattn.integrations.transformers._stand_in import materialized, shape_of
 
 # Models pass their own inputs and flags down to attention, which has no use for them. Their names end in these.
 _MODEL_INPUTS = (
@@ -22,6 +32,7 @@ _MODEL_INPUTS = (
     *("use_cache", "return_dict", "router_logits", "deterministic", "layer_idx", "training"),
 )
 _UNSUPPORTED_SETTINGS = ("output_attentions", "alibi", "alibi_slopes", "window_size", "score_mod", "block_mask")
+_KEY_STEP = 256
 _PACKING_KERNELS = ("auto", "decode", "coopmat", "portable")
 
 
@@ -53,8 +64,9 @@ def attend(
     """[B,H,L,D] in, [B,Lq,H,Dv] out."""
     eager_reads = names_eager_reads(module.__class__)
     refuse_dropout(dropout or 0, "dropout")
-    batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]  # learned queries are shared by a batch
-    queries, keys = query.shape[-2], key.shape[-2]
+    q_shape, k_shape = query.shape, shape_of(key)
+    batch = k_shape[0] if q_shape[0] == 1 else q_shape[0]  # learned queries are shared by a batch
+    queries, keys = q_shape[-2], k_shape[-2]
     declared = _packed.declared(others, batch, queries, keys) if settings.ignored.isdisjoint(_packed.NAMES) else None
     if declared is not None:
         others = {name: value for name, value in others.items() if name not in _packed.NAMES}
@@ -91,11 +103,15 @@ def attend(
     if packed is None and declared is not None:
         visibility = visibility.within(declared.mask(batch, queries, keys))
     if dropped:
-        if attention_mask is None or attention_mask.shape[-1] != dropped + keys:  # else a user's, over all tokens
+        if attention_mask is None or shape_of(attention_mask)[-1] != dropped + keys:  # else a user's, over all tokens
             visibility = visibility.behind(dropped, queries, keys)
         bias = None if bias is None else pad_keys(bias, dropped, keys, 0)
     options: dict[str, Any] = dict(scale=scaling, softcap=softcap, sinks=sinks, layout="bshd", kernel=settings.kernel)
     rows, hiding = visibility.masked_rows, visibility.options(queries, dropped + keys) | dict(bias=bias)
+    if cache is not None and rows is None and not sink_per_query:
+        arrays = plain_arrays(autocast(query), visibility.mask, bias, sinks)
+        if arrays is not None:
+            return _attend_cached(cache, dropped + keys, options | hiding, *arrays), None
     if cache is not None:
         q, operands = autocast(query).transpose(1, 2), []
     else:
@@ -124,6 +140,24 @@ def attend(
         return torch.where(rows[:, :, None, None], run(q[:, :1], *stored, mask=lowest, causal=False, **options), out)
 
     return forward_only("vkattn's attention", compute, query, key, value, visibility.mask, bias, sinks), None
+
+
+def _attend_cached(cache: KVCache, keys: int, options: dict[str, Any], q: Any, *terms: Any) -> torch.Tensor:
+    """On NumPy arrays, which need none of PyTorch's guards. Those take longer than a decode step does."""
+    mask, bias, options["sinks"] = terms
+    if mask is not None or bias is not None:
+        options["mask"], options["bias"] = (_widened(term, keys) if q.shape[2] == 1 else term for term in (mask, bias))
+    out: torch.Tensor = to_torch(cache.attend(q.swapaxes(1, 2), **options))
+    return out
+
+
+def _widened(term: Any, keys: int) -> Any:
+    """With columns that no query reaches, so that many steps have one shape, and so one plan."""
+    if term is None or term.shape[-1:] != (keys,) or keys == 1:
+        return term
+    wide = np.zeros((*term.shape[:-1], keys + -keys % _KEY_STEP), term.dtype)
+    wide[..., :keys] = term
+    return wide
 
 
 def _declared_visibility(causal: bool, window: int | None, queries: int, keys: int) -> Visibility:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from vkattn import UnsupportedError
+from vkattn.integrations.transformers._stand_in import StandIn
 
 _LIBRARIES = ("transformers.", "torch.")
 _ARCHITECTURES = "transformers.models."
@@ -20,7 +21,9 @@ _ARCHITECTURES = "transformers.models."
 
 def refuse_bool_mask_of_architecture(layer: torch.nn.Module, mask: torch.Tensor | None) -> None:
     """`layer` is the one that is calling attention. A mask that hides nothing means the same either way."""
-    if mask is not None and mask.dtype == torch.bool and not mask.all() and _made_by_architecture(layer):
+    if mask is None or isinstance(mask, StandIn):  # which is of floats
+        return
+    if mask.dtype == torch.bool and not mask.all() and _made_by_architecture(layer):
         raise UnsupportedError(
             f'the model makes a bool mask for {type(layer).__name__}, which "eager" adds to the scores while "sdpa" '
             'hides keys by it, so their results differ; for that of "sdpa", use register(bool_masks_hide=True)'

@@ -13,6 +13,7 @@ import torch
 from transformers import cache_utils
 
 from vkattn import Device, DeviceInfo, KVCache, UnsupportedError
+from vkattn.core.torch_calls import plain_arrays
 from vkattn.integrations.transformers._stand_in import StandIn, materialized
 
 
@@ -43,10 +44,16 @@ def on_device(layer: Any, storage: Storage) -> Any:
     return layer
 
 
+class _Tokens(KVCache):
+    """Its items are equally long."""
+
+    length = 0
+
+
 class _Resident(StandIn):
     """What a model gets in place of cached keys or values. It is downloaded only if used."""
 
-    cache: KVCache
+    cache: _Tokens
     part: int  # 0 for keys, 1 for values
     first: int  # of the cache's tokens
     loan: _Loan | None = None  # if it is a layer's `keys` or `values`
@@ -61,7 +68,7 @@ class _Resident(StandIn):
         return self.download() if self.loan is None else self.loan.values_of(self)
 
     def download(self) -> torch.Tensor:
-        return _download(self.cache, self.part, self.first, self.first + self.shape[2]).to(self.dtype)
+        return _download(self.cache, self.part, self.first, self.first + self.sizes[2]).to(self.dtype)
 
     def before_write(self) -> NoReturn:
         _refuse_write()
@@ -91,6 +98,9 @@ class _Loan:
     def was_written(self) -> bool:
         return any(values._version != version for values, version in self._downloads.values())
 
+    def is_unused(self) -> bool:
+        return not self._lent
+
     def is_held(self) -> bool:
         return any(lent() is not None for lent in self._lent)
 
@@ -107,10 +117,10 @@ def cache_behind(key: torch.Tensor, value: torch.Tensor) -> tuple[KVCache | None
     """The cache whose newest tokens `key` and `value` stand for, if there is one, and how many come before them."""
     if not (isinstance(key, _Resident) and isinstance(value, _Resident)):
         return None, 0
-    if any(each.loan is not None and each.loan.is_outdated for each in (key, value)):
+    if (key.loan is not None and key.loan.is_outdated) or (value.loan is not None and value.loan.is_outdated):
         return None, 0
     paired = key.cache is value.cache and (key.part, value.part) == (0, 1) and key.first == value.first
-    newest = key.shape[2] == value.shape[2] == key.cache.lengths[0] - key.first
+    newest = key.sizes[2] == value.sizes[2] == key.cache.length - key.first
     return (key.cache, key.first) if paired and newest else (None, 0)
 
 
@@ -118,8 +128,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
     """It stores every token. With a `sliding_window`, it shows a model only those that the default layer would."""
 
     is_croppable = True
-    _cache: KVCache | None
-    _length: int
+    _cache: _Tokens | None
     _loans: list[_Loan]  # the last is of the tokens as they are now
 
     def __init__(self, storage: Storage, sliding_window: int | None = None) -> None:
@@ -155,7 +164,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
         self.dtype, self.device = key_states.dtype, key_states.device
         self._key_dtype = self.dtype  # a hybrid layer's `dtype` may be that of its recurrent states
         stored = stored or (torch.float32 if self.dtype == torch.float64 else self.dtype)
-        self._cache = KVCache(
+        self._cache = _Tokens(
             batch, heads, head_dim, value_dim=value_states.shape[3], dtype=stored, capacity=capacity, device=device
         )
         self.is_initialized = True
@@ -169,8 +178,11 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
         assert self._cache is not None
         self._before_change(moves_tokens=False)
         first = self._first_kept()
-        self._cache.append(materialized(key_states), materialized(value_states).to(key_states.dtype))
-        self._length += key_states.shape[2]
+        tokens = plain_arrays(key_states, value_states)
+        if tokens is None or tokens[0].dtype != tokens[1].dtype:
+            tokens = [materialized(key_states), materialized(value_states).to(key_states.dtype)]
+        self._cache.append(*tokens)
+        self._cache.length += tokens[0].shape[2]
         return self._resident(0, first), self._resident(1, first)
 
     def get_seq_length(self) -> int:
@@ -192,7 +204,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
         """Drop that many tokens if negative, or keep that many if positive."""
         if self._cache is not None and tokens:
             self._before_change(moves_tokens=True)
-            self._length = int(min(tokens, self._length) if tokens > 0 else max(self._length + tokens, 0))
+            self._cache.length = int(min(tokens, self._length) if tokens > 0 else max(self._length + tokens, 0))
             self._cache.truncate(self._length)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -207,7 +219,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
 
     def take_tokens_of(self, other: DeviceLayer) -> None:
         if other._cache is not None:
-            self._cache, self._length, self.is_initialized = other._cache, other._length, True
+            self._cache, self.is_initialized = other._cache, True
             self._key_dtype, self.dtype, self.device = other._key_dtype, other.dtype, other.device
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DeviceLayer:
@@ -218,14 +230,21 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
             twin.lazy_initialization(self.keys, self.values)
             assert twin._cache is not None
             twin._cache.append(*self._cache.read())
+            twin._cache.length = self._length
         return twin
 
+    @property
+    def _length(self) -> int:
+        return 0 if self._cache is None else self._cache.length
+
     def _drop_tokens(self) -> None:
-        self._cache, self._length, self.is_initialized = None, 0, False
+        self._cache, self.is_initialized = None, False
         self._loans = [_Loan()]
 
     def _before_change(self, *, moves_tokens: bool) -> None:
         loans = self._loans
+        if len(loans) == 1 and loans[0].is_unused():
+            return
         if moves_tokens:
             for loan in loans:
                 loan.outdate()
@@ -240,7 +259,7 @@ class DeviceLayer(cache_utils.CacheLayerMixin):
     def _resident(self, part: int, first: int) -> _Resident | None:
         if (cache := self._cache) is None:
             return None
-        shape = (cache.batch, cache.kv_heads, self._length - first, (cache.head_dim, cache.value_dim)[part])
+        shape = (cache.batch, cache.kv_heads, cache.length - first, (cache.head_dim, cache.value_dim)[part])
         resident: _Resident = _Resident.shaped(shape, self._key_dtype)
         resident.cache, resident.part, resident.first = cache, part, first
         return resident

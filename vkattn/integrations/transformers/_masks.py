@@ -87,7 +87,7 @@ class _LazyMask(StandIn):
 
 
 def visibility_of(mask: torch.Tensor, queries: int, keys: int) -> Visibility:
-    if isinstance(mask, _LazyMask) and mask.made is None and mask.shape[2:] == (queries, keys):
+    if isinstance(mask, _LazyMask) and mask.made is None and mask.sizes[2:] == (queries, keys):
         return mask.visibility
     mask = materialized(mask)
     return Visibility(mask if mask.dtype == torch.bool or mask.is_floating_point() else mask.float())
@@ -161,6 +161,8 @@ def _with_padding(band: Visibility, keywords: dict[str, Any]) -> Visibility | No
     real = masking_utils.prepare_padding_mask(keywords.get("attention_mask"), keys, first)
     if real is not None and (real.dtype != torch.bool or real.ndim != 2 or len(real) != batch):
         return None
+    if band.q_offset >= 0 and band.q_offset + keywords["q_length"] <= keys and (real is None or real.all()):
+        return band  # each query sees its own key
     real = torch.ones(batch, keys, dtype=torch.bool) if real is None else real[:, first : first + keys]
     positions = torch.arange(keywords["q_length"]) + band.q_offset
     starts = torch.zeros_like(positions) if band.left is None else (positions - band.left).clamp(0, keys)

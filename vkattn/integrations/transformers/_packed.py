@@ -47,7 +47,7 @@ class Sequences(NamedTuple):
 
 def declared(arguments: Mapping[str, Any], batch: int, queries: int, keys: int) -> Sequences | None:
     """What flash-attn's arguments say, if they cut these very tokens into more sequences than there are items."""
-    if not all(isinstance(arguments.get(name), torch.Tensor) for name in NAMES):
+    if NAMES[0] not in arguments or not all(isinstance(arguments.get(name), torch.Tensor) for name in NAMES):
         return None
     q_starts, k_starts = (arguments[name] for name in NAMES)
     if q_starts.ndim != 1 or q_starts.shape != k_starts.shape or len(q_starts) < max(batch + 1, 3):

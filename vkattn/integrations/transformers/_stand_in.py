@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,14 +19,18 @@ _NEED_NO_VALUES = {
 class StandIn(torch.Tensor):
     """It has a shape and a dtype. Any operation that needs more gets `materialize()` in its place."""
 
+    sizes: tuple[int, ...]  # as `shape`, which goes through `__torch_function__` and is slow
+
     def __init_subclass__(cls) -> None:
         # Otherwise `torch.compile` takes one for an input of its graph, and looks at storage that holds no values.
         if hasattr(torch._dynamo.config, "nontraceable_tensor_subclasses"):
             torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
     @classmethod
-    def shaped(cls, shape: Sequence[int], dtype: torch.dtype) -> Any:
-        return torch.full((), torch.nan, dtype=dtype).expand(*shape).as_subclass(cls)
+    def shaped(cls, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        stand_in = torch.Tensor._make_subclass(cls, _blank(shape, dtype))
+        stand_in.sizes = shape
+        return stand_in
 
     def materialize(self) -> torch.Tensor:
         raise NotImplementedError
@@ -49,6 +54,16 @@ class StandIn(torch.Tensor):
             if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                 first.before_write()
         return function(*materialized(args), **{name: materialized(value) for name, value in kwargs.items()})
+
+
+@functools.lru_cache(maxsize=16)
+def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(*shape)
+
+
+def shape_of(tensor: torch.Tensor) -> Sequence[int]:
+    return tensor.sizes if isinstance(tensor, StandIn) else tensor.shape
 
 
 def materialized(value: Any) -> Any:
