@@ -11,12 +11,14 @@ from pathlib import Path
 import bench_subjects
 import numpy as np
 import pytest
+from language_models import shaders_ran, transformers_or_skip
 from rich.console import Console
 from typer.testing import CliRunner
 
 import vkattn
 from vkattn import reference
 from vkattn.bench import data, functions, report, run, suite, timing, tune
+from vkattn.bench.generation import generation_trial
 from vkattn.bench.operands import attention_operands
 from vkattn.bench.ours import OurRunner
 from vkattn.bench.packed import packed_operands
@@ -219,6 +221,14 @@ def test_the_tool_times_and_checks_vkattn_and_names_an_absent_peer(tmp_path):
     ours = [each for each in measured.values() if each["subject"] == suite.VKATTN]
     assert len(ours) == 10
     assert all(each["failure"] is None and min(each["samples"]) > 0 for each in ours)
+
+
+def test_generation_is_checked_against_eager_and_runs_on_the_device(device):
+    transformers_or_skip()
+    trial = generation_trial(TINY.generation, "vkattn", vkattn.integrations.transformers.DeviceCache)
+    assert 0 < trial.error() < 1e-4
+    with shaders_ran(at_least=TINY.generation.layers * TINY.generation.generated):
+        assert trial.run(1) > 0
 
 
 def test_the_limits_are_checked_and_peak_memory_is_that_of_one_work(device):

@@ -5,11 +5,10 @@ from typing import Any
 
 from benchmark_peers.torch_cuda import CudaRunner
 from vkattn.bench.forward import forward_trial
+from vkattn.bench.generation import CPU_THREADS, generation_trial
 from vkattn.bench.sizes import Sizes
 from vkattn.bench.subject import Trial
-from vkattn.bench.work import Forward, Work
-
-CPU_THREADS = 8
+from vkattn.bench.work import Forward, Generation, Work
 
 
 class EagerCpuRunner:
@@ -20,6 +19,8 @@ class EagerCpuRunner:
         self.description = f"PyTorch {torch.__version__}, on {CPU_THREADS} CPU threads"
 
     def prepare(self, work: Work, sizes: Sizes) -> Sequence[Trial]:
+        if isinstance(work, Generation):
+            return [generation_trial(work, "sdpa")]
         assert isinstance(work, Forward)
         return [forward_trial(work, "float32", lambda model: model)]
 

@@ -17,6 +17,16 @@ _HEAD_SIZE, _PATCH = 64, 16
 Inputs = dict[str, Any]
 
 
+def libraries() -> tuple[Any, Any]:
+    """PyTorch and Transformers."""
+    try:
+        import torch
+        import transformers
+    except ImportError as error:
+        raise UnsupportedError(f'it needs {error.name}: pip install ".[transformers]"') from None
+    return torch, transformers
+
+
 def model_and_inputs(work: Forward) -> tuple[Any, Inputs]:
     """In fp32, and the same in every process."""
     import torch
@@ -68,11 +78,7 @@ class CompiledRunner:
     """`torch.compile(model, backend="vkattn")`, in fp16."""
 
     def __init__(self, index: int) -> None:
-        try:
-            import torch
-            import transformers
-        except ImportError as error:
-            raise UnsupportedError(f'it needs {error.name}: pip install ".[transformers]"') from None
+        torch, transformers = libraries()
         self._torch, self._index = torch, index
         self.description = f"PyTorch {torch.__version__}, Transformers {transformers.__version__}"
 

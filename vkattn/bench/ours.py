@@ -14,6 +14,7 @@ from vkattn.bench import limits, suite
 from vkattn.bench.data import attention_data, normal
 from vkattn.bench.forward import CompiledRunner
 from vkattn.bench.functions import first_call_trial, flex_operands
+from vkattn.bench.generation import DeviceCacheRunner
 from vkattn.bench.inference import inference_trial
 from vkattn.bench.operands import attention_operands, filled_cache, linear_operands
 from vkattn.bench.packed import packed_operands
@@ -21,7 +22,7 @@ from vkattn.bench.sizes import Sizes
 from vkattn.bench.streams import stream_operands
 from vkattn.bench.subject import Subject, Trial, cold_caches
 from vkattn.bench.timing import captured, repeated
-from vkattn.bench.work import Attention, Flex, Forward, Inference, Limit, Linear, Packed, Step, Stream, Work
+from vkattn.bench.work import Attention, Flex, Forward, Generation, Inference, Limit, Linear, Packed, Step, Stream, Work
 from vkattn.core.matrix_order import assume_unknown
 from vkattn.errors import UnsupportedError
 from vkattn.runtime.device import Device
@@ -40,6 +41,7 @@ def our_subjects(index: int, empty_folder: Path) -> list[Subject]:
         Subject(suite.COLD, plain, cold_caches(str(empty_folder))),
         Subject(suite.NEW_FUNCTION, plain, cold_caches(str(empty_folder / "functions"))),
         Subject(suite.COMPILED, functools.partial(CompiledRunner, index), processes=3),
+        Subject(suite.DEVICE_CACHE, functools.partial(DeviceCacheRunner, index)),
         Subject(suite.LIMIT, plain),
     ]
 
@@ -66,7 +68,7 @@ class OurRunner:
             self._devices.popitem()[1].close()
 
     def prepare(self, work: Work, sizes: Sizes) -> Sequence[Trial]:
-        assert not isinstance(work, Forward)  # that is for `CompiledRunner`
+        assert not isinstance(work, Forward | Generation)  # those have runners of their own
         copies, calls = sizes.copies(work), sizes.calls(work)
         device = self._device()
         if isinstance(work, Limit):

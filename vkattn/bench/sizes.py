@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vkattn.bench.work import Forward, Work, forces_a_route, on_device_time
+from vkattn.bench.work import Forward, Generation, Work, forces_a_route, on_device_time
 from vkattn.integers import ceil_div, round_up
 from vkattn.runtime.capabilities import Capabilities
 
@@ -31,6 +31,7 @@ class Sizes:
         Forward("BERT", 32, 128, 768, 12),
         Forward("Whisper", 1, 1500, 768, 12),
     )
+    generation: Generation = Generation(576, 30, 49152, 8, 32)  # SmolLM2-135M
     models: tuple[str, ...] = ()  # GGUF files
 
     def copies(self, work: Work) -> int:
@@ -90,6 +91,7 @@ TINY = Sizes(
     graph_flops=10**6,
     graph_bytes=_MIB,
     encoders=(Forward("ViT", 2, 4, 64, 1), Forward("BERT", 2, 8, 64, 1), Forward("Whisper", 1, 8, 64, 1)),
+    generation=Generation(192, 2, 128, 4, 4),
 )
 SIZES = {sizes.name: sizes for sizes in (LARGE, MEDIUM, TINY)}
 

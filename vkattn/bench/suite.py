@@ -17,6 +17,7 @@ PORTABLE = "vkattn, no matrix units"
 COLD = "vkattn, cold caches"
 NEW_FUNCTION = "vkattn, cold caches, after plain attention"
 COMPILED = "vkattn, torch.compile"
+DEVICE_CACHE = "vkattn, DeviceCache"
 LIMIT = "limit"
 FLASH = "FlashAttention-2"
 CUDNN = "cuDNN"
@@ -338,6 +339,12 @@ def _torch_rows(sizes: Sizes) -> Iterator[Row]:
         yield Row(title, _versus(work, TORCH_CUDA, ours=COMPILED), goal=1.3)
 
 
+def _transformers_rows(sizes: Sizes) -> Iterator[Row]:
+    work = sizes.generation
+    title = f"DeviceCache, generating after {work.prompt} tokens"
+    yield Row(title, _versus(work, TORCH_CPU, ours=DEVICE_CACHE), floor=0.7, goal=1)
+
+
 def _memory_rows(sizes: Sizes) -> Iterator[Row]:
     lengths = sizes.lengths[1], 10 * sizes.lengths[1]
     short, long = (replace(_one_sequence(sizes, length), causal=True, timing="peak memory") for length in lengths)
@@ -387,6 +394,7 @@ _GROUPS = {
     "streaming": _streaming_rows,
     "models": _model_rows,
     "torch": _torch_rows,
+    "transformers": _transformers_rows,
     "memory": _memory_rows,
     "step": _step_rows,
     "host": _host_rows,

@@ -262,6 +262,26 @@ class Forward:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """One call of `generate` on a Llama in Transformers, whose products run on the CPU."""
+
+    width: int
+    layers: int
+    vocabulary: int
+    prompt: int
+    generated: int
+
+    @property
+    def name(self) -> str:
+        return f"Llama {self.layers}x{self.width}, {self.generated} tokens after {self.prompt}"
+
+    @property
+    def cost(self) -> Cost:
+        weights = (32 * self.layers * self.width // 3 + self.vocabulary) * self.width
+        return Cost(2 * weights * (self.prompt + self.generated), 4 * weights, None)
+
+
+@dataclass(frozen=True)
 class Step:
     """Append one token to a short cache, attend, and wait, from Python; or only submit and wait."""
 
@@ -283,7 +303,7 @@ class Limit:
     cost: Cost
 
 
-Work = Attention | Packed | Flex | Linear | Stream | Inference | Forward | Step | Limit
+Work = Attention | Packed | Flex | Linear | Stream | Inference | Forward | Generation | Step | Limit
 
 
 def on_device_time(work: Work) -> bool:
