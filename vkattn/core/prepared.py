@@ -29,7 +29,8 @@ def call(device: Device, function: Callable[P, T], /, *args: P.args, **kwargs: P
     """`function(*args, **kwargs)`, or its dispatches from an earlier time. The caller holds `device.operation()`.
 
     The function keeps no state, binds no images, and returns None, a `Tensor` or a tuple of them. Any buffer that it
-    writes, but for its arguments', is one that it has just allocated. Only its last dispatch changes an input.
+    writes, but for its arguments', is one that it has just allocated or that `outlives_calls`. Only its last dispatch
+    changes an input.
     """
     arguments = (*args, *kwargs.values())
     buffers: list[Buffer] = []
@@ -118,7 +119,7 @@ class _NewTensor(NamedTuple):
 
 
 class _Prepared:
-    """A call's dispatches and results without its buffers. It keeps only those that are constants."""
+    """A call's dispatches and results without its buffers. It keeps only constants, and what outlives calls."""
 
     def __init__(self, dispatches: list[Dispatch], result: Any, arguments: Sequence[Any], given: list[Buffer]) -> None:
         buffers = given.copy()
@@ -153,7 +154,7 @@ def _unbound(dispatch: Dispatch, buffers: list[Buffer]) -> tuple[Dispatch, list[
     bindings = []
     for position, (binding, resource) in enumerate(zip(dispatch.kernel.module.bindings, constants, strict=True)):
         if isinstance(resource, BufferRange):
-            if binding.written and resource.buffer not in buffers:
+            if binding.written and resource.buffer not in buffers and not resource.buffer.outlives_calls:
                 buffers.append(resource.buffer)
             if resource.buffer in buffers:
                 bindings.append(_Binding(position, buffers.index(resource.buffer), resource.offset, resource.nbytes))

@@ -29,6 +29,7 @@ class Buffer:
 
     nbytes: int
     requested: int  # the bytes that were asked of `Device.allocate`
+    outlives_calls = False  # calls write it and rely on what they leave in it, so a prepared call gets no new one
     taints: tuple["Taint", ...] = ()
 
     def __reduce__(self) -> NoReturn:

@@ -1,6 +1,6 @@
 """The form of `decode` that runs on the matrix units. A software driver only takes it when told to."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -88,3 +88,39 @@ def test_the_last_split_to_finish_merges_them(device):
     assert key_splits(device.capabilities, tiling, 2, 5200) > 1
     assert_close(results[0], reference.attention(q, k, v, **options))
     assert all(np.array_equal(each, results[0]) for each in results)
+
+
+def leave_garbage_in_the_pool(device):
+    """In buffers of the size that the splits merge through."""
+    resident(device, [np.full(1 << 18, 7, np.int32)] * 4)
+    device.synchronize()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("first", ["call", "capture", "precompile"])
+def test_repeated_and_replayed_calls_merge_their_splits_too(make_device, first):
+    """Calls on Tensors are prepared, and nothing but the memory of the merge orders these."""
+    device = make_device()
+    q, k, v = qkv(batch=2, heads=3, kv_heads=1, queries=1, keys=5200, dim=8, value_dim=10)
+    queries, (k_on, v_on) = resident(device, (q, -q, 2 * q)), resident(device, (k, v))
+
+    def calls():
+        leave_garbage_in_the_pool(device)
+        return [vkattn.attention(each, k_on, v_on) for each in queries]
+
+    with on_matrices(device, queries[0], k_on, v_on):
+        with getattr(device, first, nullcontext)():
+            calls()
+        with device.capture() as graph:
+            replayed = calls()
+        with device.profile() as profile:
+            graph.replay()
+        with device.unobserved():  # a profile would run them one at a time
+            graph.replay()
+            repeated = calls()
+            graph.replay()
+    assert [record.kernel for record in profile.records] == ["decode.fp16"] * 3
+    assert all(record.constants["MERGES_SPLITS"] for record in profile.records)
+    for each, got, again in zip(queries, repeated, replayed, strict=True):
+        assert_close(got.numpy(), reference.attention(each.numpy(), k, v))
+        assert np.array_equal(got.numpy(), again.numpy())

@@ -10,7 +10,7 @@ from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.runtime.device import Device
 from vkattn.runtime.dispatcher import Buffer
 
-_MOST_HEADS = 256
+_MOST_HEADS = 256  # as in merge_by_last.glsl
 _WORDS = 1 << 18
 _MOST_RECORDS_OF_A_HEAD = 160  # one workgroup reads them all, so more are merged sooner by a dispatch of their own
 
@@ -29,11 +29,13 @@ def exchange_for(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyP
     if words > _WORDS or device.capabilities.limits.binding_reach < 4 * _WORDS:
         return None
     buffer = device.memo("exchange of splits", lambda: _zeroed(device))
-    device.discard(buffer)  # nothing of an earlier call stays in it, and so none of its taints
+    device.discard(buffer)  # no result of an earlier call is read, so its taints do not pass on
     return Tensor(device, buffer, INT32, (_WORDS,), (1,), 0)
 
 
 def _zeroed(device: Device) -> Buffer:
+    """Each dispatch leaves the counts at 0 for the next. All share this one buffer, so they run one after another."""
     buffer = device.allocate(4 * _WORDS)
+    buffer.outlives_calls = True
     device.upload(buffer, 0, np.zeros(_MOST_HEADS), INT32)
     return buffer
