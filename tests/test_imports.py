@@ -74,6 +74,7 @@ def test_the_integrations_reach_the_device_only_through_the_public_api():
 def test_the_models_reach_the_device_only_through_the_public_api():
     """They write `vkattn.linear` as a user does. The rest runs on the host: argument checks, facts and files."""
     on_host = ("core.arguments", "ops.linear.formats", "runtime.disk_cache", "dtypes", "errors", "integers", "models")
+    on_host += ("ops.cache.storage.row_size", "ops.cache.storage.storage_dtype")
     sources = list(PACKAGE.glob("models/*.py"))
     imported = {name for source in sources for name in imported_names(source) if name.startswith("vkattn.")}
     assert {name for name in imported if not name.startswith(tuple(f"vkattn.{each}" for each in on_host))} == set()

@@ -1,5 +1,7 @@
 """What a file may be, and the one line that each fault of a file gets before anything is uploaded."""
 
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 import pytest
@@ -111,10 +113,14 @@ def test_shards(path):
     assert_refused(shards[0].rename(path), InvalidArgumentError, "is one of 3 shards")
 
 
-def test_a_model_too_large_for_the_device(path):
+@pytest.mark.parametrize(("cache_dtype", "mib"), [("float32", "262,144"), ("q8_0", "81,920"), ("q4_0", "49,152")])
+def test_a_model_too_large_for_the_device(path, monkeypatch, cache_dtype, mib):
+    """A quantized row of 32 elements has 36 or 20 bytes, and is padded to 40 or 24."""
     write_model(path)
-    options = dict(context=2**28, cache_dtype="float32")
-    assert_refused(path, OutOfMemoryError, "262,144 MiB for a cache.*smaller context", **options)
+    small = SimpleNamespace(limits=SimpleNamespace(memory_bytes=2**33))
+    monkeypatch.setattr(vkattn, "devices", lambda: {vkattn.default_device().index: small})
+    options = dict(context=2**28, cache_dtype=cache_dtype)
+    assert_refused(path, OutOfMemoryError, f"{mib} MiB for a cache.*smaller context", **options)
 
 
 @pytest.mark.parametrize("options", [dict(context=0), dict(context="long"), dict(cache_dtype="int4")])

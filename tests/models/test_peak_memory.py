@@ -1,4 +1,4 @@
-"""A model of a real size on a made-up GPU, with a sparse file: the memory is counted, and none is taken."""
+"""A model of a real size on a made-up GPU, with a sparse file: memory and workgroups are counted, and nothing runs."""
 
 import dataclasses
 import math
@@ -71,3 +71,13 @@ def test_the_peak_is_within_512_mb_of_the_file_and_the_cache(gpu, path, sequence
         list(model.tokens([[1] * 2**bits] * sequences, 3, temperature=0.8))
     cache = sequences * context * LAYERS * 2 * KV_WIDTH * np.dtype(np.float16).itemsize
     assert 0 < gpu.dispatcher.memory.peak_allocated - path.stat().st_size - cache <= 512e6
+
+
+@pytest.mark.parametrize(("new_tokens", "is_split"), [(384, False), (385, True)])
+def test_a_short_call_does_not_split_its_keys_as_if_the_cache_were_full(gpu, path, monkeypatch, new_tokens, is_split):
+    steps, dispatched = vkattn.models.load(path, device=gpu).tokens([1], new_tokens), []
+    next(steps)
+    monkeypatch.setattr(gpu.dispatcher, "dispatch", dispatched.append)
+    next(steps)
+    [splits] = {each.groups[0] for each in dispatched if each.kernel.module.name.startswith("decode")}
+    assert (splits > 1) == is_split

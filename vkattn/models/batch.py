@@ -11,7 +11,7 @@ import numpy as np
 
 import vkattn
 from vkattn.dtypes import HostArray
-from vkattn.integers import spans
+from vkattn.integers import next_power_of_two, previous_power_of_two, spans
 from vkattn.models.config import Config
 from vkattn.models.decoder import Decoder
 from vkattn.models.weights import Progress
@@ -38,16 +38,12 @@ class _Draw(NamedTuple):
     keys: int | None  # that its attention plans for. None for the first token, which needs no pass through the layers
 
 
-def _power_of_two_below(limit: int) -> int:
-    return 1 << max(limit, 1).bit_length() - 1
-
-
-def chunk_rows(config: Config) -> int:
+def _chunk_rows(config: Config) -> int:
     """The tokens of all sequences that go through the model at once. A graph holds about one layer's activations."""
     gate_and_up = 2 * np.dtype(config.architecture.feed_forward_dtype).itemsize
     heads = (config.heads + 2 * config.kv_heads) * config.head_dim
     row_bytes = (gate_and_up + 2) * config.feed_forward + 4 * heads + 4 * config.width
-    return _power_of_two_below(min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS))
+    return previous_power_of_two(min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS))
 
 
 class _Chunk:
@@ -94,7 +90,7 @@ class Batch:
         self.ids = vkattn.zeros((size, 1), "int32", device)  # the tokens drawn last, which the next step reads
         self._seeds = vkattn.zeros((size, 2), "int32", device)  # each with the number of its draws
         self._last = vkattn.zeros((size, 1, config.width), "float32", device)
-        self._chunk_tokens = _power_of_two_below(min(chunk_rows(config) // size, 2 * context - 1))
+        self._chunk_tokens = min(previous_power_of_two(_chunk_rows(config) // size), next_power_of_two(context))
         self._lengths = [0] * size  # the cache's own would have to be asked for
         self._chunks: dict[int, _Chunk] = {}  # by their tokens, a power of two
         self._draws: OrderedDict[_Draw, Any] = OrderedDict()
@@ -104,7 +100,7 @@ class Batch:
         decoder = self._decoder
         self._cache.reset()
         result = np.empty((len(ids), decoder.vocabulary), np.float32)
-        step = min(self._chunk_tokens, _power_of_two_below(_LOGITS_BYTES // result[0].nbytes))
+        step = min(self._chunk_tokens, previous_power_of_two(_LOGITS_BYTES // result[0].nbytes))
         for start, count in spans(len(ids), step):
             piece = vkattn.to_device(np.array([ids[start : start + count]], np.int32), decoder.device)
             result[start : start + count] = decoder.logits(decoder.hidden(piece, self._cache)).numpy()[0]
@@ -160,7 +156,7 @@ class Batch:
         self._lengths = [length + 1 for length in self._lengths]
 
     def _chunk(self, count: int) -> _Chunk:
-        tokens = min(_power_of_two_below(2 * max(count, _FEWEST_CHUNK_TOKENS) - 1), self._chunk_tokens)
+        tokens = min(next_power_of_two(max(count, _FEWEST_CHUNK_TOKENS)), self._chunk_tokens)
         if tokens not in self._chunks:
             self._chunks[tokens] = _Chunk(self._decoder, self._cache, self._last, tokens)
         return self._chunks[tokens]

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 import vkattn
-from vkattn.dtypes import HostArray
+from vkattn.dtypes import QUANTIZED, HostArray
 from vkattn.models.config import Config
 from vkattn.models.gguf_file import GGUFFile
 from vkattn.models.weights import Expected, Projection, Uploader, project
@@ -102,12 +102,13 @@ class Layer:
             q=q,
             frequencies=self.frequencies,
             interleaved=config.architecture.interleaved_rope,
-            q_dtype="float16" if cache.dtype in ("q8_0", "q4_0") else cache.dtype,
+            q_dtype="float16" if cache.dtype in QUANTIZED.values() else cache.dtype,
             q_norm=self.q_norm,
             k_norm=self.k_norm,
             eps=config.eps,
         )
-        # A window of `keys` hides nothing, but has attention plan for so many keys and not for the cache's capacity.
+        # A captured call splits the keys among workgroups as if the cache were full. No sequence outgrows `keys`, so a
+        # window of that size hides none of them, and tells the planner that there are too few to split.
         reach = min(self.window or keys, keys)
         window = None if reach >= cache.capacity else (reach - 1, 0)
         heads: vkattn.Tensor = cache.attend(

@@ -12,7 +12,7 @@ from typing import Any
 
 import vkattn
 from vkattn.core.arguments import MOST_TOKENS, flag, integer, one_of
-from vkattn.dtypes import HostArray
+from vkattn.dtypes import DEVICE_FLOATS, QUANTIZED, HostArray
 from vkattn.errors import InvalidArgumentError, OutOfMemoryError
 from vkattn.models.arguments import as_prompts, prompt_ids, sampling_of, seeds_of
 from vkattn.models.batch import Batch, Sampling
@@ -21,10 +21,11 @@ from vkattn.models.decoder import Decoder, expected_tensors
 from vkattn.models.gguf_file import GGUFFile
 from vkattn.models.tokenizer import Tokenizer
 from vkattn.models.weights import Progress, StandIns, Uploader, check_tensors
+from vkattn.ops.cache.storage import row_size, storage_dtype
 
 DEFAULT_CONTEXT = 4096
 _SLOW_UPLOAD_BYTES = 256 << 20  # a smaller file is uploaded too soon for any compiling to overlap with it
-_CACHE_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "q8_0": 36 / 32, "q4_0": 20 / 32}
+_CACHE_DTYPES = (*(dtype.name for dtype in DEVICE_FLOATS), *QUANTIZED.values())
 
 Step = list[int | None]  # a token for each sequence, or None for one that has ended
 
@@ -41,11 +42,11 @@ def load(
 
     Args:
         context: The most tokens of a sequence: by default 4,096, or what the model was trained on if that is less.
-        cache_dtype: As `KVCache`'s dtype.
+        cache_dtype: The name of one of `KVCache`'s dtypes.
         progress: Is called with the bytes that are uploaded and their total.
     """
     context = None if context is None else integer("context", context, high=MOST_TOKENS)
-    return Model(GGUFFile(path), context, one_of("cache_dtype", cache_dtype, _CACHE_ELEMENT_BYTES), device, progress)
+    return Model(GGUFFile(path), context, one_of("cache_dtype", cache_dtype, _CACHE_DTYPES), device, progress)
 
 
 class Model:
@@ -247,9 +248,9 @@ class Model:
         return self._batch
 
     def _check_memory(self, sequences: int) -> None:
-        config, weights = self._config, self._file.nbytes
-        elements = sequences * self.context * config.layers * 2 * config.kv_heads * config.head_dim
-        cache = int(elements * _CACHE_ELEMENT_BYTES[self._cache_dtype])
+        config, weights, dtype = self._config, self._file.nbytes, storage_dtype(self._cache_dtype)
+        rows = sequences * self.context * config.layers * 2 * config.kv_heads
+        cache = rows * row_size(config.head_dim, dtype) * dtype.itemsize
         memory = vkattn.devices()[self.device.index].limits.memory_bytes
         if weights + cache > memory:
             advice = "use a smaller model or format" if weights > memory else "use a smaller context or cache dtype"

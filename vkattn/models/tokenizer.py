@@ -91,7 +91,8 @@ class Tokenizer:
             raise UnsupportedError(f"{self._path} has no chat template; pass the prompt as text")
         if not all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in messages):
             raise InvalidArgumentError('prompt has a message that is not like {"role": "user", "content": "Hello"}')
-        render, _ = library("transformers.utils.chat_template_utils").render_jinja_template, library("jinja2")
+        render = library("transformers.utils.chat_template_utils").render_jinja_template
+        library("jinja2")  # if it is missing, this says so, where `render` would seem to fail on the messages
         tokens = {"bos_token": self._bos, "eos_token": self._eos}
         names = {name: "" if id is None else self._backend.id_to_token(id) for name, id in tokens.items()}
         try:
