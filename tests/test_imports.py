@@ -67,6 +67,7 @@ def test_the_integrations_reach_the_device_only_through_the_public_api():
     """Beside it they have only what runs on the host: reading arrays, checking arguments, and tables of facts."""
     on_host = ("core.arguments", "core.arrays", "core.host_arrays", "core.torch_calls", "ops.linear.formats")
     allowed = tuple(f"vkattn.{name}." for name in (*on_host, "dtypes", "errors", "integers", "integrations"))
+    allowed += ("vkattn.ops.attention.shapes.MOST_HEAD_DIM",)
     names = {name for source in PACKAGE.glob("integrations/**/*.py") for name in imported_names(source)}
     assert {name for name in names - PUBLIC if name.startswith("vkattn.") and not name.startswith(allowed)} == set()
 

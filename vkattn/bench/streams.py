@@ -11,14 +11,11 @@ from vkattn import reference
 from vkattn.bench.data import normal
 from vkattn.bench.operands import Operands
 from vkattn.bench.work import Stream
+from vkattn.ops.layers import reference as exact
 from vkattn.runtime.device import Device
 
 _CHECKED_ROWS = 16
 _EPS = 1e-5
-
-
-def _rms_norm(x: Any, weight: Any) -> Any:
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + _EPS) * weight
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -40,10 +37,10 @@ def stream_operands(device: Device, work: Stream, copies: int) -> Operands:
     x, *others = (array[rows].astype(np.float64) for array in arrays)
     built_in: dict[str, tuple[Callable[..., Any], Any]] = {
         "cast": (lambda x, out: out.__setitem__(..., x), x),
-        "rms_norm": (partial(vkattn.rms_norm, weight=gain, eps=_EPS), _rms_norm(x, weight)),
+        "rms_norm": (partial(vkattn.rms_norm, weight=gain, eps=_EPS), exact.rms_norm(x, weight, _EPS)),
         "layer_norm": (
             partial(vkattn.layer_norm, weight=gain, bias=shift, eps=_EPS),
-            _rms_norm(x - x.mean(-1, keepdims=True), weight) + bias,
+            exact.layer_norm(x, weight, bias, _EPS),
         ),
     }
     formula = _ELEMENTWISE.get(work.function)

@@ -10,7 +10,7 @@ _LOCAL_SIZE, _LOCAL_SIZE_ID = 17, 38  # execution modes
 _WORKGROUP_SIZE = 25  # a built-in
 _BFLOAT16 = 0  # an encoding of floats
 _FLOAT_CODES = {16: "<e", 32: "<f", 64: "<d"}
-_TYPES = (*range(Op.TYPE_VOID, Op.TYPE_FUNCTION + 1), Op.TYPE_COOPERATIVE_MATRIX)
+TYPE_OPS = frozenset({*range(Op.TYPE_VOID, Op.TYPE_FUNCTION + 1), Op.TYPE_COOPERATIVE_MATRIX})
 _CONSTANTS = range(Op.CONSTANT_TRUE, Op.SPEC_CONSTANT_OP + 1)
 
 
@@ -82,7 +82,7 @@ class Declarations:
             self.constants[operands[1]] = Instruction(op, (operands[0], *operands[2:]))
             if self.decorations.get((operands[1], Decoration.BUILT_IN)) == _WORKGROUP_SIZE:
                 self.local_size_ids.append(operands[2:])
-        elif op in _TYPES:
+        elif op in TYPE_OPS:
             self.types[operands[0]] = Instruction(op, operands[1:])
         elif op == Op.DECORATE:
             self.decorations[operands[0], operands[1]] = (*operands, 0)[2]

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from vkattn.compiler.declarations import Declarations
+from vkattn.compiler.declarations import TYPE_OPS, Declarations
 from vkattn.compiler.grammar import ids_of
 from vkattn.compiler.spirv import Instruction, Op, damaged, header_of, instructions
 
 _MOST_IDS = 0x3FFFFF  # SPIR-V's own limit
-_TYPES = frozenset({*range(Op.TYPE_VOID, Op.TYPE_FUNCTION + 1), Op.TYPE_COOPERATIVE_MATRIX})
 _BLOCK_ENDS = range(Op.BRANCH, Op.UNREACHABLE + 1)
 _ANYWHERE = (Op.NOP, Op.LINE, Op.NO_LINE, Op.EXT_INST, Op.UNDEF, Op.VARIABLE)
 
@@ -34,7 +33,7 @@ def check_structure(code: bytes, declarations: Declarations) -> None:
                 raise damaged(f"id {ids.result} is out of range or defined twice")
             definers[ids.result] = op
     for ids in parsed:
-        if ids.type is not None and definers.get(ids.type) not in _TYPES:
+        if ids.type is not None and definers.get(ids.type) not in TYPE_OPS:
             raise damaged(f"id {ids.type} is not a type")
         for used in ids.inputs:
             if used not in definers:

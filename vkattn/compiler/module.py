@@ -41,7 +41,7 @@ class Binding:
     index: int
     kind: BindingKind
     written: bool
-    set: int = 0  # likewise any other
+    set: int = 0  # a back end sees only 0; any other is only reflected
 
 
 @dataclass(frozen=True)

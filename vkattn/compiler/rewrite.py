@@ -96,8 +96,7 @@ def declare_extensions(code: bytes, names: Collection[str], declared: bool) -> b
     body = [each for each in instructions(code) if each.op != Op.EXTENSION or to_text(each.operands) not in names]
     after_capabilities = sum(each.op == Op.CAPABILITY for each in body)
     for name in names if declared else ():
-        words = (int.from_bytes(name.encode()[at : at + 4], "little") for at in range(0, len(name) + 1, 4))
-        body.insert(after_capabilities, Instruction(Op.EXTENSION, tuple(words)))
+        body.insert(after_capabilities, Instruction(Op.EXTENSION, to_words(name)))
     return with_instructions(code, body)
 
 
@@ -108,7 +107,7 @@ def keep_entry_point(code: bytes, entry: EntryPoint) -> bytes:
         if op == Op.ENTRY_POINT:
             if (*operands[:2], to_text(operands[2:])) != entry:
                 continue
-            operands = (*operands[:2], *_MAIN, *operands[3 + len(entry.name.encode()) // 4 :])
+            operands = (*operands[:2], *_MAIN, *operands[2 + len(to_words(entry.name)) :])
         elif op in (Op.EXECUTION_MODE, Op.EXECUTION_MODE_ID) and operands[0] != entry.function:
             continue
         body.append(Instruction(op, operands))

@@ -34,7 +34,7 @@ def produce(
 
 
 def bounded_integers(name: str, value: ArrayLike, low: int, high: int) -> Array:
-    """Those on the device cannot be seen from here."""
+    """Host integers must be from `low` to `high`. Those in a `Tensor` are not read back to be checked."""
     array = integer_array(name, value)
     if isinstance(array, np.ndarray) and array.size:
         stored = unexpanded(array, dense_rows=False)

@@ -118,7 +118,7 @@ def _launch(shader_pass: int, tile: plan.NormTile, arrays: dict[str, Tensor], ce
         "PASS": shader_pass,
         "CENTER": center,
         "NATIVE_HALVES": capabilities.has_native_halves,
-        # 0 is pushed instead, and saves compiles.
+        # With 0 the shader reads the push constant, so that other lengths share the pipeline.
         "row_vectors": row_vectors if shader_pass == _WHOLE and capabilities.type != "software" else 0,
         **{f"{name.upper()}_FORMAT": format for name, format in formats.items()},
     }

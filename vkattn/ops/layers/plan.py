@@ -10,7 +10,7 @@ _VECTOR_BYTES = 16
 _THREADS = 128  # of a workgroup, unless one row needs more
 _MOST_ROW_THREADS = 512
 _VECTORS = 4  # that an invocation of a norm loads at once, while its row can take more invocations
-_MOST_VALUES = 64  # that it keeps in registers, if it has twice as many of those
+_MOST_VALUES = 64  # that it keeps in registers; at most half of the registers that it has
 _MOST_VECTORS = 16
 
 

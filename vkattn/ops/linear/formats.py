@@ -9,6 +9,7 @@ from vkattn.integers import ceil_div
 
 GROUP = 32  # adjacent columns, which are decoded together
 QUAD = 4  # adjacent rows, which are stored together as one record
+MOST_DEPTH = 1 << 20  # weights in a row
 FLOAT_FORMATS = {"F16": FLOAT16, "BF16": BFLOAT16, "F32": FLOAT32}  # the unquantized ones
 _SCAN_BYTES = 1 << 24
 

@@ -28,8 +28,8 @@ from vkattn.integrations.torch._compile.nodes import (
     spec,
 )
 from vkattn.integrations.torch._compile.operators import attend
+from vkattn.ops.attention.shapes import MOST_HEAD_DIM
 
-_MOST_HEAD_SIZE = 576
 _POWERS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
 _SCALARS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default)
 # A score that is replaced by this or less counts for nothing, unless its whole row is. Added to a score, the second
@@ -93,7 +93,7 @@ def find_written_attention(node: Node) -> None:
 
 def _suit(*arrays: Node) -> bool:
     widths = [spec(array).shape[-1] for array in arrays] if is_float(*arrays) else [math.inf]
-    fits = all(not isinstance(width, int | float) or width <= _MOST_HEAD_SIZE for width in widths)
+    fits = all(not isinstance(width, int | float) or width <= MOST_HEAD_DIM for width in widths)
     return fits and len({spec(array).dtype for array in arrays}) == 1
 
 

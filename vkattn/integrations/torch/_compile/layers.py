@@ -28,8 +28,8 @@ from vkattn.integrations.torch._compile.nodes import (
     source,
     spec,
 )
+from vkattn.ops.linear.formats import MOST_DEPTH
 
-MOST_DEPTH = 1 << 20  # of `linear`
 _ADDS = (aten.add.Tensor, aten.add.Scalar)
 
 

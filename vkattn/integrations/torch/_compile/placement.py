@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from vkattn import Device
 from vkattn.integrations.torch._compile.chains import is_elementwise
-from vkattn.integrations.torch._compile.layers import MOST_DEPTH, row_numbers
+from vkattn.integrations.torch._compile.layers import row_numbers
 from vkattn.integrations.torch._compile.nodes import (
     DTYPES,
     SLICES,
@@ -22,6 +22,7 @@ from vkattn.integrations.torch._compile.nodes import (
     spec,
 )
 from vkattn.integrations.torch._compile.operators import LAYERS, OPERATORS, REDUCTIONS, take
+from vkattn.ops.linear.formats import MOST_DEPTH
 
 UNUSED_BY_HOST = -1  # the turn of the constants that only the device needs. The host's are even, from 0
 _BESIDE_HOST_WORK = "the host has its inputs, and needs its result"

@@ -8,7 +8,7 @@ from vkattn.compiler.library import load_module
 from vkattn.core.matrices import matrix_shape
 from vkattn.errors import UnsupportedError
 from vkattn.integers import ceil_div, next_power_of_two, round_up
-from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, QUAD, BlockFormat
+from vkattn.ops.linear.formats import BLOCK_FORMATS, GROUP, MOST_DEPTH, QUAD, BlockFormat
 from vkattn.ops.linear.plan.choices import choices
 from vkattn.ops.linear.plan.tilings import (
     PORTABLE_FAMILIES,
@@ -34,7 +34,6 @@ __all__ = [
     "tuning_key",
 ]
 
-MOST_DEPTH = 1 << 20
 _SCRATCH_BYTES = 1 << 27  # the most for x in fp16, and for split-K's partial results, at one time
 _PIECE_ROWS = 256  # a weight too large for one buffer is cut into pieces of a multiple of this: whole tiles
 _SMALL_WEIGHTS = 1 << 24

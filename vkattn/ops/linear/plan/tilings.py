@@ -117,7 +117,8 @@ def tiling_for(hardware: Hardware, problem: LinearProblem, choice: Choice) -> Li
     constants: dict[str, Scalar] = {
         "THREADS": choice["threads"],
         "FORMAT": BLOCK_FORMATS[problem.format].id,
-        "groups": 0 if hardware.is_software else problem.groups,  # 0 is pushed instead, and saves compiles
+        # With 0 the shader reads the push constant, so that other depths share the pipeline.
+        "groups": 0 if hardware.is_software else problem.groups,
         "NATIVE_HALVES": hardware.capabilities.has_native_halves and family not in PORTABLE_FAMILIES,
     }
     if family == Family.TILED:
