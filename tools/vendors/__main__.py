@@ -62,7 +62,8 @@ def _examine(gpu: str, work: Sequence[str], listings: bool) -> list[str]:
     folder.mkdir(parents=True)
     pipelines = _compile(gpu, work)
     (folder / "pipelines.json").write_text(json.dumps(pipelines, indent=1))
-    lines = [gpu, *_table(pipelines), f"  compiling the timed work takes {floors.seconds(pipelines):.1f} s"]
+    lines = [f"{gpu}: {pipelines[0]['device']}", *_table(pipelines)]
+    lines += [f"  compiling all but {' and '.join(floors.UNTIMED_WORK)} takes {floors.seconds(pipelines):.1f} s"]
 
     # Listings slow the compiler down, so they get a process of their own.
     counted = [floors.LOOP_WORK] if gpu in floors.MOST_PER_PRODUCT and floors.LOOP_WORK in work else []

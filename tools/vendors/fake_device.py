@@ -88,6 +88,7 @@ def compiled(device: vkattn.Device, kernel: Kernel) -> dict[str, Any]:
         figures["waves"] = statistics["Threads"] // device.capabilities.subgroup_size
     threads = kernel.module.workgroup_size(kernel.constants)[0]
     return figures | {
+        "device": f"{device.name}, {device.capabilities.driver}",
         "shader": kernel.module.name,
         "threads": threads,
         "subgroup": kernel.subgroup_size or figures["subgroup"],

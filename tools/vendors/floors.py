@@ -9,7 +9,7 @@ from tools.vendors.mesa import ANV
 Pipeline = dict[str, Any]  # as `fake_device.compiled` gives it, with its "work"
 
 WORK = ("prefill-64", "prefill-128", "prefill-256", "prefill-fp32", "decode", "linear-1", "linear-512", "token")
-TIMED_WORK = frozenset(WORK) - {"prefill-256", "token"}
+UNTIMED_WORK = ("prefill-256", "token")  # which MOST_SECONDS does not count
 MOST_SECONDS = 10
 LOOP_WORK = "prefill-128"
 MOST_PER_PRODUCT = {"rdna3": 16, "rdna3-apu": 16, "rdna4": 11}  # instructions in the tightest loop of LOOP_WORK
@@ -18,7 +18,7 @@ _MOST_SPILLS_AT_256 = {"rdna3": 38, "rdna3-apu": 38}
 
 
 def seconds(pipelines: Sequence[Pipeline]) -> float:
-    return sum(pipeline["seconds"] for pipeline in pipelines if pipeline["work"] in TIMED_WORK)
+    return sum(pipeline["seconds"] for pipeline in pipelines if pipeline["work"] not in UNTIMED_WORK)
 
 
 def misses(gpu: str, pipelines: Sequence[Pipeline], per_product: float | None) -> Iterator[str]:
