@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 from attention_cases import BF16, FP16, assert_close, check, is_software, normal, on_gpu, qkv
+from device_features import needs
+from made_up_devices import H100
 
 import vkattn
 from vkattn import reference
@@ -33,15 +35,16 @@ def tiling_for(device, q, v, keys, layouts=None, vendor_id=None, transposed=Fals
     return coopmat.tiling(capabilities, heads, shape, layouts, subgroups, 1, keys, columns, transposed)
 
 
-def check_tiling(device, tiling, q, k, v, bias=None, causal=False):
+def check_tiling(device, tiling, q, k, v, bias=None, mask=None, causal=False):
     """Returns the kernels that ran."""
     shape = (*q.shape[:3], v.shape[3])
     arrays = (vkattn.to_device(each, device) for each in (q, k, v, np.full(shape, np.nan, q.dtype)))
-    call = AttentionCall(device, *arrays, scale=0.3, causal=causal, bias=bias)
+    mask = None if mask is None else mask.broadcast_to((*q.shape[:3], k.shape[2]))
+    call = AttentionCall(device, *arrays, scale=0.3, causal=causal, bias=bias, mask=mask)
     with device.profile() as profile, device.operation():
         fused.run_fused(call, tiling)
-    bias = None if bias is None else bias.numpy()
-    assert_close(call.out.numpy(), reference.attention(q, k, v, scale=0.3, causal=causal, bias=bias))
+    bias, mask = (None if term is None else term.numpy() for term in (bias, mask))
+    assert_close(call.out.numpy(), reference.attention(q, k, v, scale=0.3, causal=causal, bias=bias, mask=mask))
     return [record.kernel for record in profile.records]
 
 
@@ -98,10 +101,33 @@ def test_the_last_wave_splits_its_keys(device):
     assert [name.split(".")[0] for name in kernels] == ["coopmat", "coopmat", "merge"]
 
 
+def test_a_tile_of_three_matrices_under_a_classified_mask(device):
+    """As a GPU's 48 keys, it is no power of two, and rows of the mask start anywhere in a vector."""
+    q, k, v = qkv(heads=2, kv_heads=1, queries=70, keys=437)
+    tiling = tiling_for(device, q, v, 24 if is_software(device) else 48)
+    mask = abs(np.arange(437) - 6 * np.arange(70)[:, None]) < 130
+    assert check_tiling(device, tiling, q, k, v, mask=vkattn.to_device(mask, device))[0] == "classify_mask"
+
+
+FEW_KEYS = [(1, 300, 300), (12, 400, 77), (24, 197, 197)]  # items, queries, keys
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tile"), [*zip(FEW_KEYS, [(64, 32), (128, 32), (128, 48)], strict=True), ((24, 1000, 1000), (128, 64))]
+)
+def test_a_large_gpu_gives_calls_on_few_keys_smaller_tiles(pretend, sizes, tile):
+    device, (batch, queries, keys) = pretend(H100), sizes
+    q, k = (vkattn.empty((batch, 4, length, 64), FP16, device) for length in (queries, keys))
+    vkattn.attention(q, k, k)
+    (kernel,) = device.dispatcher.kernels
+    assert (kernel.constants["BLOCK_ROWS"], kernel.constants["TILE_KEYS"]) == tile
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 80, 128, 256])
-@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 300, 300), (12, 400, 77), (24, 197, 197)])
+@pytest.mark.parametrize(("batch", "queries", "keys"), FEW_KEYS)
 def test_the_tiles_of_calls_on_few_keys(device, dim, batch, queries, keys):
-    q, k, v = qkv(batch=batch, heads=4, kv_heads=2, queries=queries, keys=keys, dim=dim)
-    assert_close(vkattn.attention(q, k, v, device=device), reference.attention(q, k, v))
-    check(device, "auto", q[:2], k[:2], v[:2], causal=True)
+    needs(device, "cooperative_matrix")
+    arrays = qkv(batch=batch, heads=4, kv_heads=2, queries=queries, keys=keys, dim=dim)
+    for causal in (False, True):
+        check(device, "coopmat", *arrays, causal=causal)
