@@ -1,6 +1,8 @@
-"""What a fused call costs, and the pieces of its keys that a device can take at a time."""
+"""What a fused call costs, and how much of its keys and rows a device can take at a time."""
 
 import dataclasses
+import operator
+from typing import NamedTuple
 
 from vkattn.integers import ceil_div, spans
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
@@ -69,15 +71,39 @@ def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
     return pieces
 
 
-def most_scratch_bytes(call: AttentionCall) -> int:
-    return min(_MOST_SCRATCH_BYTES, call.device.capabilities.limits.binding_reach)
+class Demand(NamedTuple):
+    """What a part of a call asks of the device, in its fused dispatches and their merge."""
+
+    grid: tuple[int, int, int]  # the most workgroups along each axis
+    partial_bytes: int
+    work: int  # of one dispatch
+    blocks: int  # of rows, in one KV head
 
 
-def axis_over_mask_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, blocks: int) -> int | None:
-    """The axis to cut if a mask's tiles need too much scratch memory."""
-    layout = tile_layout(call, tiling, keys, blocks)
-    if 4 * layout.words <= most_scratch_bytes(call):
-        return None
-    if layout.items > 1:
+def axis_over_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, demand: Demand) -> int | None:
+    """The axis to cut if the call has too many workgroups, needs too much scratch memory or runs too long."""
+    limits = call.device.capabilities.limits
+    most_scratch_bytes = min(_MOST_SCRATCH_BYTES, limits.binding_reach)
+    items, heads, queries, _ = call.q.shape
+    is_listed = call.packing is not None  # its items then lie along the grid's first axis, and share out their keys
+
+    def outer_axis(heads: int) -> int:
+        if heads > 1 and (is_listed or items == 1):
+            return HEADS
+        return ITEMS if items > 1 else QUERIES
+
+    too_wide, too_high, too_deep = map(operator.gt, demand.grid, limits.workgroup_count)
+    if too_deep:
         return ITEMS
-    return HEADS if layout.kv_heads > 1 or call.q.shape[2] == 1 else QUERIES
+    if too_high:
+        return HEADS
+    if too_wide:
+        return ITEMS if is_listed and items > 1 else QUERIES if queries > 1 else HEADS
+    if demand.partial_bytes > most_scratch_bytes:
+        return outer_axis(heads)
+    if demand.work > limits.submission_work and items * call.k.shape[1] * demand.blocks > 1:
+        return outer_axis(call.k.shape[1])
+    layout = tile_layout(call, tiling, keys, demand.blocks)
+    if 4 * layout.words > most_scratch_bytes:
+        return ITEMS if layout.items > 1 else HEADS if layout.kv_heads > 1 or queries == 1 else QUERIES
+    return None

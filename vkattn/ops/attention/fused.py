@@ -5,7 +5,7 @@ from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, round_up
 from vkattn.ops.attention import costs, launchers
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
-from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, cut, cut_queries
+from vkattn.ops.attention.cutting import cut, cut_queries
 from vkattn.ops.attention.exchange import exchange_for
 from vkattn.ops.attention.plan.splits import loops_of, merge_shape
 from vkattn.ops.attention.plan.tiling import AttentionTiling
@@ -24,9 +24,11 @@ def run_fused(call: AttentionCall, tiling: AttentionTiling) -> None:
 
 def _run_share(call: AttentionCall, tiling: AttentionTiling) -> None:
     pieces = costs.key_pieces(call, tiling)
-    for part in cut(
-        call, pieces[0].keys, pieces[0].pages, tiling.rows, lambda part: _axis_over_limit(part, tiling, pieces)
-    ):
+
+    def axis_over_limit(part: AttentionCall) -> int | None:
+        return costs.axis_over_limit(part, tiling, pieces[0].keys, _demand(part, tiling, pieces))
+
+    for part in cut(call, pieces[0].keys, pieces[0].pages, tiling.rows, axis_over_limit):
         _run_part(part, tiling, pieces)
 
 
@@ -36,31 +38,18 @@ def _work_per_key(call: AttentionCall, tiling: AttentionTiling) -> int:
     return items * kv_heads * round_up(queries * heads // kv_heads, tiling.rows) * costs.work_per_score(call, tiling)
 
 
-def _axis_over_limit(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> int | None:
-    """The axis to cut if the call has too many workgroups, needs too much scratch memory or runs too long."""
-    limits = call.device.capabilities.limits
+def _demand(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> costs.Demand:
     items, heads, queries, value_dim = call.out.shape
-    group = heads // call.k.shape[1]
-    partial_count = sum(piece.splits for piece in pieces)
-    blocks = ceil_div(queries * group, tiling.rows)
+    kv_heads, partial_count = call.k.shape[1], sum(piece.splits for piece in pieces)
+    blocks = ceil_div(queries * heads // kv_heads, tiling.rows)
     across = blocks * ceil_div(value_dim, tiling.columns) * max(piece.splits for piece in pieces)
-    if partial_count > 1:
-        across = max(across, queries * ceil_div(value_dim, 4 * merge_shape(limits, partial_count, value_dim).quads))
-    scratch_bytes = (
-        (partial_count > 1) * items * heads * queries * partial_count * launchers.record_floats(value_dim) * 4
-    )
     work = _work_per_key(call, tiling) * costs.keys_in_reach(call, tiling, pieces[0].keys)
-    if items > limits.workgroup_count[2]:
-        return ITEMS
-    if (heads if partial_count > 1 else heads // group) > limits.workgroup_count[1]:
-        return HEADS
-    if across > limits.workgroup_count[0]:
-        return QUERIES if queries > 1 else HEADS
-    if scratch_bytes > costs.most_scratch_bytes(call):
-        return ITEMS if items > 1 else HEADS if heads > 1 else QUERIES
-    if work > limits.submission_work and items * call.k.shape[1] * blocks > 1:
-        return ITEMS if items > 1 else HEADS if heads > group else QUERIES
-    return costs.axis_over_mask_limit(call, tiling, pieces[0].keys, blocks)
+    if partial_count == 1:
+        return costs.Demand((across, kv_heads, items), 0, work, blocks)
+    merging = merge_shape(call.device.capabilities.limits, partial_count, value_dim)
+    across = max(across, queries * ceil_div(value_dim, 4 * merging.quads))
+    partial_bytes = items * heads * queries * partial_count * launchers.record_floats(value_dim) * 4
+    return costs.Demand((across, heads, items), partial_bytes, work, blocks)
 
 
 def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> None:

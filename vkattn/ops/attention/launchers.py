@@ -17,6 +17,12 @@ from vkattn.ops.attention.variants import PLAIN
 UNBOUNDED = 2**30  # a side of a window that no distance reaches
 _L2_ELEMENTS = 1 << 24  # of K and V; about what a large GPU's L2 cache holds
 
+# As problem.glsl and matrix_tiles.glsl number them.
+_POSITIONS_FIXED, _POSITIONS_FROM_LENGTHS, _POSITIONS_PER_ITEM = range(3)
+_NO_SOFTCAP, _ANY_SOFTCAP, _LOW_SOFTCAP = range(3)
+_MASK_UNKNOWN, _MASK_PER_KEY, _MASK_CLASSIFIED = range(3)
+_BIAS_BY_ELEMENT, _BIAS_BY_WORD, _BIAS_BY_VECTOR = range(3)
+
 
 def record_floats(value_dim: int) -> int:
     """The size of one row's partial result: its accumulator, row_max and row_sum."""
@@ -30,11 +36,11 @@ def _is_multiple(tensor: Tensor, row: int, unit: int) -> bool:
     return math.gcd(row, tensor.offset, *steps) % unit == 0
 
 
-def _bias_loads(bias: Tensor | None, piece: KeyPiece) -> int:
-    """As matrix_tiles.glsl numbers them."""
-    if bias is None or bias.dtype.itemsize != 2 or bias.strides[3] != 1:
-        return 0
-    return 2 if _is_multiple(bias.narrow(3, piece.first_key, piece.keys), piece.keys, 8) else 1
+def _bias_loads(bias: Tensor | None, tiling: AttentionTiling, piece: KeyPiece) -> int:
+    if bias is None or bias.dtype.itemsize != 2 or bias.strides[3] != 1 or not tiling.own_constants["KEY_ORDER"]:
+        return _BIAS_BY_ELEMENT
+    is_aligned = _is_multiple(bias.narrow(3, piece.first_key, piece.keys), piece.keys, 8)
+    return _BIAS_BY_VECTOR if is_aligned else _BIAS_BY_WORD
 
 
 def _result_constants(
@@ -56,11 +62,24 @@ def window_bounds(call: AttentionCall) -> dict[str, int]:
     return {name: UNBOUNDED if side is None else min(side, UNBOUNDED) for name, side in sides}
 
 
+def _positions(call: AttentionCall, work_list: WorkList | None) -> int:
+    if work_list is not None:  # which has each sequence's position
+        return _POSITIONS_FIXED
+    if isinstance(call.q_offset, Tensor):
+        return _POSITIONS_PER_ITEM
+    return _POSITIONS_FROM_LENGTHS if call.q_offset is None and call.kv_lens is not None else _POSITIONS_FIXED
+
+
+def _softcap_kind(softcap: float | None, tiling: AttentionTiling) -> int:
+    if softcap is None:
+        return _NO_SOFTCAP
+    return _LOW_SOFTCAP if tiling.uses_matrix_units and 1 <= softcap <= 64 else _ANY_SOFTCAP
+
+
 def _mask_kind(call: AttentionCall, tiles: Tensor | None) -> int:
-    """As problem.glsl numbers them."""
     if call.mask is not None and call.mask.strides[1:3] == (0, 0):
-        return 1
-    return 2 if tiles is not None and call.mask_mod is None else 0
+        return _MASK_PER_KEY
+    return _MASK_CLASSIFIED if tiles is not None and call.mask_mod is None else _MASK_UNKNOWN
 
 
 def _section_heads(
@@ -102,9 +121,6 @@ def launch_fused(
         k, v = k.narrow(2, piece.first_key, piece.keys), v.narrow(2, piece.first_key, piece.keys)
     result, lse, sinks = (call.out, call.lse, call.sinks) if partials is None else (partials, None, None)
     group = heads // k.shape[1]
-    positions = 0
-    if work_list is None:
-        positions = 2 if isinstance(call.q_offset, Tensor) else int(call.q_offset is None and call.kv_lens is not None)
     tiles, tile_layout = mask_tiles(call, tiling, piece, work_list)
     side = side_inputs(call, piece, lse, sinks, work_list, tiles, tile_layout)
 
@@ -118,9 +134,9 @@ def launch_fused(
         "KV_FORMAT": FORMATS[k.dtype],
         "QUERY_IN_CHUNKS": _is_multiple(q, head_dim, 8),
         "KV_IN_CHUNKS": k.dtype in QUANTIZED or _is_multiple(k, head_dim, 8) and _is_multiple(v, value_dim, 8),
-        "POSITIONS": positions,
+        "POSITIONS": _positions(call, work_list),
         "HAS_LEFT_BOUND": call.window[0] is not None,
-        "SOFTCAP": 0 if call.softcap is None else 2 if tiling.uses_matrix_units and 1 <= call.softcap <= 64 else 1,
+        "SOFTCAP": _softcap_kind(call.softcap, tiling),
         "MASK_FORMAT": NO_FORMAT if mask is None else FORMATS[mask.dtype],
         "MASK_KIND": _mask_kind(call, tiles),
         "BIAS_FORMAT": NO_FORMAT if bias is None else FORMATS[bias.dtype],
@@ -129,8 +145,8 @@ def launch_fused(
     }
     if tiling.stores_chunks:
         constants["RESULT_IN_CHUNKS"] = _is_multiple(result, value_dim, 8)
-        constants["BIAS_LOADS"] = _bias_loads(bias, piece) if constants["KEY_ORDER"] else 0
-    if exchange is not None:
+        constants["BIAS_LOADS"] = _bias_loads(bias, tiling, piece)
+    if exchange is not None:  # it takes the binding of the LSE, which such a call lacks
         constants["MERGES_SPLITS"], lse = True, exchange
     if tiling.finds_values_in_keys:
         constants["VALUES_IN_KEYS"] = k.dtype not in QUANTIZED and is_first_columns(v, k)

@@ -6,7 +6,7 @@ from vkattn.dtypes import FLOAT32, INT32
 from vkattn.integers import ceil_div
 from vkattn.ops.attention import costs, launchers
 from vkattn.ops.attention.call import AttentionCall, KeyPiece, WorkList
-from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES, cut
+from vkattn.ops.attention.cutting import QUERIES, cut
 from vkattn.ops.attention.plan.splits import FEWEST_SPLIT_KEYS, MergeShape, loops_of, merge_shape
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.ops.attention.plan.work_list import Batch, ListShape, list_shape
@@ -19,11 +19,11 @@ def run_listed(call: AttentionCall, tiling: AttentionTiling, lengths: range) -> 
     tiling = costs.with_options(tiling, call)
     pieces = costs.key_pieces(call, tiling)
 
-    def plan(part: AttentionCall) -> _Part:
-        return _Part(part, tiling, pieces, lengths)
+    def axis_over_limit(part: AttentionCall) -> int | None:
+        return costs.axis_over_limit(part, tiling, pieces[0].keys, _Part(part, tiling, pieces, lengths).demand)
 
-    for part in cut(call, pieces[0].keys, pieces[0].pages, tiling.rows, lambda part: plan(part).axis_over_limit()):
-        plan(part).run()
+    for part in cut(call, pieces[0].keys, pieces[0].pages, tiling.rows, axis_over_limit):
+        _Part(part, tiling, pieces, lengths).run()
 
 
 class _Part:
@@ -57,22 +57,15 @@ class _Part:
         """Of one query's split in all pieces."""
         return len(self.pieces) * launchers.record_floats(self.value_dim)
 
-    def axis_over_limit(self) -> int | None:
-        call, shape, limits = self.call, self.shape, self.call.device.capabilities.limits
+    @property
+    def demand(self) -> costs.Demand:
+        shape = self.shape
         across = shape.block_entries * self.slices
-        if self.merges:
-            across = max(across, shape.queries * ceil_div(self.value_dim, 4 * self.merging.quads))
-        scratch_bytes = self.merges * self.heads * shape.records * self.partial_floats * 4
-        if (self.heads if self.merges else self.kv_heads) > limits.workgroup_count[1]:
-            return HEADS
-        rows = ITEMS if self.items > 1 else QUERIES
-        if across > limits.workgroup_count[0]:
-            return rows if self.items * self.queries > 1 else HEADS
-        if scratch_bytes > costs.most_scratch_bytes(call):
-            return HEADS if self.heads > 1 else rows
-        if self.work > limits.submission_work and self.kv_heads * self.items * self.queries > 1:
-            return HEADS if self.kv_heads > 1 else rows
-        return costs.axis_over_mask_limit(call, self.tiling, self.pieces[0].keys, shape.blocks)
+        if not self.merges:
+            return costs.Demand((across, self.kv_heads, 1), 0, self.work, shape.blocks)
+        across = max(across, shape.queries * ceil_div(self.value_dim, 4 * self.merging.quads))
+        partial_bytes = self.heads * shape.records * self.partial_floats * 4
+        return costs.Demand((across, self.heads, 1), partial_bytes, self.work, shape.blocks)
 
     def run(self) -> None:
         call, shape = self.call, self.shape
