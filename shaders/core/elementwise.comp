@@ -41,7 +41,8 @@ struct View {
 #include "program.glsl"
 
 const uint MOST_AXES = 8;
-const uint FORMAT_BITS16 = 6;  // moved unchanged. So are FORMAT_FP32 and FORMAT_BOOL, which serve any type of their size
+// This is moved unchanged. So are FORMAT_FP32 and FORMAT_BOOL, which serve any type of their size.
+const uint FORMAT_BITS16 = 6;
 
 // `words` holds the size of each axis, then each array's strides, then the scalars.
 layout(push_constant) uniform Sizes {
@@ -131,7 +132,8 @@ void store(uint values[WIDTH]) {
     REPEAT(e, WIDTH) if (e < elements) {
         uint index = p.result_offset + index_in(view, e);
         if (bits == 32) result[index] = values[e];
-        else STORE_BITS(result, index / per_word, index % per_word * bits, (1u << bits) - 1, stored_bits(view, values[e]))
+        else STORE_BITS(result, index / per_word, index % per_word * bits, (1u << bits) - 1,
+                        stored_bits(view, values[e]))
     }
 }
 
@@ -155,7 +157,8 @@ void main() {
     REPEAT(e, WIDTH) {
         uint inputs[MOST_INPUTS];
         REPEAT(i, MOST_INPUTS) {
-            inputs[i] = i < ARRAYS_USED ? operands[min(i, ARRAYS - 1)][e] : words[min(SCALARS_AT + i - ARRAYS_USED, 22)];
+            inputs[i] = i < ARRAYS_USED ? operands[min(i, ARRAYS - 1)][e]
+                                        : words[min(SCALARS_AT + i - ARRAYS_USED, 22)];
         }
         values[e] = run_program(inputs);
     }

@@ -1,7 +1,8 @@
 // Copies a dense array [planes, rows, columns, CHANNELS] into an image, or out of it. A 2-D image has plane z in rows
 // z × rows onwards. An invocation moves one texel: the grid is (columns, rows, planes).
 //
-// TEXEL is the image's format, with CHANNELS channels of BITS bits, floats if IS_FLOAT. IMAGE is its type, of AXES axes.
+// TEXEL is the image's format, with CHANNELS channels of BITS bits, floats if IS_FLOAT.
+// IMAGE is its type, of AXES axes.
 #version 450
 #include "elements.glsl"
 

@@ -32,14 +32,15 @@ const uint THREADS_PER_ROW = 16, VECTORS_IN_FLIGHT = 4;
 #define VECTOR_KEYS (MASK_FORMAT == FORMAT_BOOL ? 16 : MASK_FORMAT == FORMAT_FP32 ? 4 : 8)
 
 shared uint classes[MOST_CLASS_WORDS];
-shared uint finite_tiles[MOST_CLASS_WORDS];
+shared uint finite_tiles[MOST_CLASS_WORDS];  // SOME_SHOWN, if FAINT terms count
 shared uint has_strong[BLOCK_ROWS + 1];
 shared uint lacks_strong;
 
 // A bit for each element of a vector that is above FAINT, not 0, above −∞, and above STRONG.
 uvec4 element_bits(uvec4 vector) {
     if (MASK_FORMAT == FORMAT_BOOL) {
-        uvec4 high_bits = (((vector & 0x7F7F7F7Fu) + 0x7F7F7F7Fu) | vector) & 0x80808080u;  // of the bytes that are not 0
+        // The high bit of each byte that is not 0.
+        uvec4 high_bits = (((vector & 0x7F7F7F7Fu) + 0x7F7F7F7Fu) | vector) & 0x80808080u;
         uvec4 nibbles = high_bits * 0x00204081u >> 28;
         uint shown = nibbles.x | nibbles.y << 4 | nibbles.z << 8 | nibbles.w << 12;
         return uvec4(shown, ~shown, shown, shown);
@@ -86,7 +87,9 @@ bool read_row(uint query) {
     uint first = gl_LocalInvocationID.x % THREADS_PER_ROW;
     for (; first < vectors; first += THREADS_PER_ROW * VECTORS_IN_FLIGHT) {
         uvec4 fetched[VECTORS_IN_FLIGHT];
-        REPEAT(i, VECTORS_IN_FLIGHT) fetched[i] = mask[start / VECTOR_KEYS + min(first + i * THREADS_PER_ROW, vectors - 1)];
+        REPEAT(i, VECTORS_IN_FLIGHT) {
+            fetched[i] = mask[start / VECTOR_KEYS + min(first + i * THREADS_PER_ROW, vectors - 1)];
+        }
         REPEAT(i, VECTORS_IN_FLIGHT) if (first + i * THREADS_PER_ROW < vectors) {
             is_strong = read_vector(fetched[i], int((first + i * THREADS_PER_ROW) * VECTOR_KEYS - lead)) || is_strong;
         }
@@ -110,5 +113,7 @@ void main() {
     for (uint i = thread; i < queries; i += threads) if (has_strong[i] == 0) atomicOr(lacks_strong, 1);
     barrier();
     uint start = gl_WorkGroupID.z * p.plane_words + gl_WorkGroupID.x * p.class_words;
-    for (uint i = thread; i < p.class_words; i += threads) tiles[start + i] = classes[i] | finite_tiles[i] * lacks_strong;
+    for (uint i = thread; i < p.class_words; i += threads) {
+        tiles[start + i] = classes[i] | finite_tiles[i] * lacks_strong;
+    }
 }

@@ -42,7 +42,8 @@ void main() {
 
     int key_count = p.has_kv_lens != 0 ? clamp(kv_lens[p.kv_lens_offset + item], 0, int(p.kv_len)) : int(p.kv_len);
     int origin = p.origin + (p.from_last_key != 0 ? key_count : 0);
-    if (p.has_q_offsets != 0) origin = clamp(q_offsets[p.q_offsets_offset + item], -1 << 29, 1 << 29);  // as problem.glsl
+    // The bound is problem.glsl's MAX_POSITION.
+    if (p.has_q_offsets != 0) origin = clamp(q_offsets[p.q_offsets_offset + item], -1 << 29, 1 << 29);
     // Unsigned, so that no origin overflows it.
     int lead = int(key) - int(p.first_query + query);
     uint gap = uint(max(lead, origin)) - uint(min(lead, origin));

@@ -1,6 +1,6 @@
 // Evaluates a mask_mod ahead of attention, which then needs no pipeline of its own for it. It writes a bit for each
-// query and key, and for each of attention's blocks which tiles are hidden whole and which are open (tile_classes.glsl).
-// Heads and items that the function does not tell apart share a plane.
+// query and key, and for each of attention's blocks which tiles are hidden whole and which are open
+// (tile_classes.glsl). Heads and items that the function does not tell apart share a plane.
 // A workgroup takes one block and the tiles of one class word at a time. Grid: (workgroups over those).
 #version 450
 #include "common.glsl"

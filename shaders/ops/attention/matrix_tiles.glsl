@@ -8,7 +8,8 @@ layout(constant_id = 37) const uint STAGED_ACC_TILES = 4;   // accumulators per 
 // Each loader then takes an even number of adjacent keys, with none left over.
 layout(constant_id = 40) const bool VALUES_BY_COLUMN = false;
 
-// See matrix_bias.glsl. Nibble i of KEY_ORDER says which bit of a key's index comes from bit i of its place in the tile.
+// See matrix_bias.glsl.
+// Nibble i of KEY_ORDER says which bit of a key's index comes from bit i of its place in the tile.
 const uint BIAS_BY_ELEMENT = 0, BIAS_BY_WORD = 1, BIAS_BY_VECTOR = 2;
 layout(constant_id = 41) const uint BIAS_LOADS = BIAS_BY_ELEMENT;
 layout(constant_id = 42) const uint KEY_ORDER = 0x6543210;

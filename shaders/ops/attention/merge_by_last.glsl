@@ -3,7 +3,7 @@
 // The including shader defines split_quad and merged_stats, which give the workgroup's own partial result.
 
 const uint MOST_HEADS = 256;
-// Counts are 0 between dispatches. The records are result.glsl's, by item, KV head, row and split.
+// Counts are 0 between dispatches (exchange.py). The records are result.glsl's, by item, KV head, row and split.
 layout(binding = 1) queuefamilycoherent buffer Exchange {
     uint finished_splits[MOST_HEADS];
     vec4 exchanged_records[];

@@ -83,7 +83,9 @@ uint tiles_of(Sequence sequence, uint block) {
     return CEIL_DIV(uint(clamp(keys, 0, sequence.keys)), p.tile_keys);
 }
 
-uint most_tiles(Sequence sequence) { return blocks_of(sequence) == 0 ? 0 : tiles_of(sequence, blocks_of(sequence) - 1); }
+uint most_tiles(Sequence sequence) {
+    return blocks_of(sequence) == 0 ? 0 : tiles_of(sequence, blocks_of(sequence) - 1);
+}
 
 uint splits_of(Sequence sequence, uint share) {
     return max(p.fewest_splits, p.workgroups == 0 ? 1 : most_tiles(sequence) / share);

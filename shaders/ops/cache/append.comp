@@ -43,7 +43,8 @@ layout(push_constant) uniform Sizes {
 const uint CHUNK = 8 + 24 * uint(IS_QUANTIZED(CACHE_FORMAT));
 const uint KEY_CHUNKS = CEIL_DIV(HEAD_DIM, CHUNK);
 const uint VALUE_CHUNKS = CEIL_DIV(VALUE_DIM, CHUNK);
-const uint PER_WORD = 1 + uint(CACHE_FORMAT != FORMAT_FP32) + 2 * uint(IS_QUANTIZED(CACHE_FORMAT));  // elements, or bytes
+// Elements, or in a quantized cache bytes.
+const uint PER_WORD = 1 + uint(CACHE_FORMAT != FORMAT_FP32) + 2 * uint(IS_QUANTIZED(CACHE_FORMAT));
 
 void store_word(bool is_key, uint index, uint word) {
     if (is_key) key_cache[index] = word;
@@ -55,7 +56,8 @@ void write_chunk(uint head, uint token, uint slot, bool is_key, uint chunk) {
     uint from = is_key ? p.key_offset + item * p.key_batch + head * p.key_head + token * p.key_row
                        : p.value_offset + item * p.value_batch + head * p.value_head + token * p.value_row;
     uint to = is_key ? p.key_cache_offset + item * p.key_cache_batch + head * p.key_cache_head + slot * p.key_cache_row
-                     : p.value_cache_offset + item * p.value_cache_batch + head * p.value_cache_head + slot * p.value_cache_row;
+                     : p.value_cache_offset + item * p.value_cache_batch + head * p.value_cache_head +
+                           slot * p.value_cache_row;
     float elements[CACHE_BLOCK];  // the first CHUNK are used
     REPEAT(e, CHUNK) {
         uint column = chunk * CHUNK + e;

@@ -1,7 +1,7 @@
 // Fills the slots of the last `extend` in a float cache, with RoPE on the keys, and turns the queries as well.
-// For each KV head and token there are MEMBERS rows of queries, one of the key and one of the value. An invocation takes
-// CHUNK adjacent columns of a row, and reads their partners too, so that it writes whole words wherever the pairs lie.
-// Grid: (workgroups over an item's chunks, items).
+// For each KV head and token there are MEMBERS rows of queries, one of the key and one of the value. An invocation
+// takes CHUNK adjacent columns of a row, and reads their partners too, so that it writes whole words wherever the pairs
+// lie. Grid: (workgroups over an item's chunks, items).
 #version 450
 #include "common.glsl"
 #include "elements.glsl"
@@ -20,7 +20,8 @@ layout(constant_id = 7) const uint CACHE_FORMAT = FORMAT_FP16;
 layout(constant_id = 8) const uint QUERY_FORMAT = FORMAT_FP32;
 layout(constant_id = 9) const uint RESULT_FORMAT = FORMAT_FP16;
 layout(constant_id = 10) const uint FREQUENCY_FORMAT = FORMAT_NONE;  // with none they are rates already, of two words
-// For a quantized cache, which append.comp then fills: `key_cache` has a slot for each new token, and there are no values.
+// For a quantized cache, which append.comp then fills: `key_cache` has a slot for each new token, and there are no
+// values.
 layout(constant_id = 11) const bool STAGING = false;
 layout(constant_id = 12) const uint MEMBERS = 0;  // of each GROUP, that this dispatch binds
 // RMSNorm of each row ahead of RoPE. The rates are then followed by the queries' weights and the keys', and a row's

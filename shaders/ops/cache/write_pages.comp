@@ -11,7 +11,8 @@ layout(constant_id = 5) const uint KEY_FORMAT = FORMAT_FP16;
 layout(constant_id = 6) const uint VALUE_FORMAT = FORMAT_FP16;
 layout(constant_id = 7) const uint POOL_FORMAT = FORMAT_FP16;
 
-// *_batch, *_head and *_row are strides, in elements: from token to token or page to page, head to head, and place to place.
+// *_batch, *_head and *_row are strides, in elements: from token to token or page to page, head to head, and
+// place to place.
 layout(push_constant) uniform Sizes {
     uint key_offset, key_batch, key_head;
     uint value_offset, value_batch, value_head;

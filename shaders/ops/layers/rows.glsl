@@ -12,7 +12,9 @@ layout(constant_id = 0) const uint THREADS = 64;
 #define ROW_SIZES uint row_count, size1, size2, row_threads
 #define ROW_STRIDES(array) uint array##_offset, array##_stride0, array##_stride1, array##_stride2
 
-uint invocation() { return (gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x) * THREADS + gl_LocalInvocationID.x; }
+uint invocation() {
+    return (gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x) * THREADS + gl_LocalInvocationID.x;
+}
 
 uvec3 row_coordinates(uint row, uint size1, uint size2) {
     if (size1 == 1) return uvec3(row, 0, 0);

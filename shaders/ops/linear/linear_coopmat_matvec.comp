@@ -44,7 +44,8 @@ void load(uint start) {
     REPEAT(t, TOKENS) REPEAT(i, LOADS) {
         uint vector = start * 8 + i * SUBGROUP + gl_SubgroupInvocationID;
         float squares = 0;
-        x_values[t * LOADS + i] = load_input(gl_WorkGroupID.y * TOKENS + t, min(vector, psc(groups) * 8 - 1) * 4, squares);
+        x_values[t * LOADS + i] =
+            load_input(gl_WorkGroupID.y * TOKENS + t, min(vector, psc(groups) * 8 - 1) * 4, squares);
         if (HAS_NORM && vector < psc(groups) * 8) x_squares[t] += squares;
     }
     REPEAT(q, LANE_QUADS) load_quad(q * 4, min(first_quad + q, last_quad()), group);

@@ -125,6 +125,8 @@ void main() {
         if (HAS_BLOCK_SCALES && u == 0 && block_slot == BLOCK_SCALE_ROWS - 1) {
             weights[block_scales_word(address, r)] = block_scales;
         }
-        if (HAS_GROUP_SCALES && group_slot == GROUP_SCALE_ROWS - 1) weights[group_scales_word(address, r)] = group_scales;
+        if (HAS_GROUP_SCALES && group_slot == GROUP_SCALE_ROWS - 1) {
+            weights[group_scales_word(address, r)] = group_scales;
+        }
     }
 }

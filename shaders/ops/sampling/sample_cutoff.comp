@@ -1,7 +1,7 @@
 // Finds the lowest rank of a row that top-k and then top-p keep, by radix selection. Grid: (1, rows).
 //
-// The same selection among only the buckets' highest tokens (sample_summarize.comp) gives a rank that is no higher. Buckets
-// that do not reach it are never read, which for a language model's logits is nearly all of them.
+// The same selection among only the buckets' highest tokens (sample_summarize.comp) gives a rank that is no higher.
+// Buckets that do not reach it are never read, which for a language model's logits is nearly all of them.
 // Probabilities are summed as integers, so that the order of the atomics does not change the result.
 #version 450
 #include "logits.glsl"

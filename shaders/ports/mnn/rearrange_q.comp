@@ -22,6 +22,7 @@ void main() {
     uvec3 coords = grid_coords(invocation_index(), quads(psc(q_len)), quads(psc(head_dim)));
     uint token = coords.x * 4, channel = coords.y * 4, head = coords.z;
     if (head >= psc(batch) * psc(heads)) return;
-    Tile tile = read_tile_query(head_of(head, psc(batch), psc(q_len), psc(heads), psc(head_dim), false), token, channel);
+    Tile tile =
+        read_tile_query(head_of(head, psc(batch), psc(q_len), psc(heads), psc(head_dim), false), token, channel);
     write_tile_query_t(plane(head, psc(head_dim), padded(psc(q_len)), true), channel, token, transposed(tile));
 }

@@ -6,7 +6,8 @@
 // A size for psc().
 #define SIZE(id, name) layout(constant_id = id) const uint name = 0
 
-// A short loop that the driver unrolls if it sees fit. Outside inner loops, forcing it only makes pipelines slow to build.
+// A short loop that the driver unrolls if it sees fit.
+// Outside inner loops, forcing it only makes pipelines slow to build.
 #define EACH(i, count) for (uint i = 0; i < (count); i++)
 
 struct Matrix {
@@ -102,7 +103,8 @@ uvec4 encode(uint format, vec4 values) {
     VIEWS(slot, readonly, name) \
     uvec4 gather_##name(Matrix matrix, uint row, uint column) { \
         uint halves = uint(format != FORMAT_FP32); \
-        uvec4 live = uvec4(inside(matrix, row, column)), at = indices(matrix, row, column) * live, word = at >> halves; \
+        uvec4 live = uvec4(inside(matrix, row, column)), at = indices(matrix, row, column) * live, \
+              word = at >> halves; \
         uvec4 words = uvec4(name[word.x], name[word.y], name[word.z], name[word.w]); \
         return ((words >> ((at & halves) * 16)) & (0xFFFFFFFFu >> (halves * 16))) * live; \
     } \
@@ -121,7 +123,9 @@ uvec4 encode(uint format, vec4 values) {
         EACH(i, 4) tile[i] = read_##name(matrix, row + i, column); \
         return tile; \
     } \
-    vec4 load_##name(Matrix matrix, uint row, uint column) { return decode(format, gather_##name(matrix, row, column)); } \
+    vec4 load_##name(Matrix matrix, uint row, uint column) { \
+        return decode(format, gather_##name(matrix, row, column)); \
+    } \
     mat4 load_tile_##name(Matrix matrix, uint row, uint column) { \
         Tile tile; \
         if (!matrix.aligned) REPEAT(i, 4) tile[i] = gather_##name(matrix, row + i, column); \

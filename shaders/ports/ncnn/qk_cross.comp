@@ -90,6 +90,8 @@ void main() {
 
     // The mask comes last and in fp32: a sum that began with it would swallow small terms.
     ivec2 size = ivec2(psc(N), psc(M));
-    if (attn_mask == 1) score = masked(score, to_load(mask, ivec3(key, row, psc(attn_mask_dims) == 3 ? head : 0), size));
+    if (attn_mask == 1) {
+        score = masked(score, to_load(mask, ivec3(key, row, psc(attn_mask_dims) == 3 ? head : 0), size));
+    }
     to_store(scores, ivec3(key, head * psc(M) + row, 0), size, score);
 }
