@@ -37,7 +37,7 @@ def generation_trial(work: Generation, implementation: str, new_cache: Callable[
         options |= {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
         if new_cache is not None:
             options["past_key_values"] = new_cache()
-        with warnings.catch_warnings():  # older releases have no other name for it
+        with warnings.catch_warnings():  # 5.27 calls it `cache`, which older releases do not know
             warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
             return model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options)
 
