@@ -114,6 +114,12 @@ def saturated(array: HostArray) -> HostArray:
     return np.broadcast_to(np.where(np.isinf(stored), stored, stored.clip(-FLOAT32_MAX, FLOAT32_MAX)), array.shape)
 
 
+def is_broadcast(array: Array) -> bool:
+    """Whether an axis of it shows the same elements more than once."""
+    strides = array.strides
+    return 0 in strides and any(size > 1 and stride == 0 for size, stride in zip(array.shape, strides, strict=True))
+
+
 def unexpanded(array: AnyArray, *, dense_rows: bool) -> AnyArray:
     """`array` with one element along each axis that it was broadcast along: the last only if not `dense_rows`."""
     last = array.ndim - 1 if dense_rows else None
@@ -170,8 +176,7 @@ def check_out(out: ArrayLike, shape: Shape, dtype: DType, inputs: Mapping[str, o
     array = out if isinstance(out, Tensor) else host_array(out, "out")
     if array.shape != shape or (array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")) != dtype:
         raise InvalidArgumentError(f"out is {array.dtype} {array.shape}, but the result is {dtype} {shape}")
-    repeats = any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True))
-    if (isinstance(array, np.ndarray) and not array.flags.writeable) or (repeats and array.size):
+    if (isinstance(array, np.ndarray) and not array.flags.writeable) or (is_broadcast(array) and array.size):
         raise InvalidArgumentError("out is read-only or broadcast; pass a writable array")
     for name, other in inputs.items():
         if _overlap(array, other):

@@ -22,10 +22,10 @@ _DTYPES = (*DEVICE_FLOATS, BOOL)
 
 
 class HostCall:
-    """One place in the code that makes such calls. Places of one `name` share their mailbox.
+    """A series of such calls, like one cache's appends. All series of one `name` on a device share a mailbox.
 
-    The caller holds `device.operation()` over `stage` and, if that succeeds, `run` and `result`. This keeps the
-    buffers that the last call used alive.
+    The caller holds `device.operation()` over `stage` and, if that succeeds, `run` and `result`. The series
+    holds the buffers of its last call, scratch memory included.
     """
 
     _mailbox: Mailbox
@@ -50,7 +50,7 @@ class HostCall:
         if observers.graph or observers.profiles or observers.listener or device.taints.standing:
             return False
         layouts = [(array.shape, array.dtype) for array in arrays]
-        current = (key, layouts, self._plans.get("host calls"))
+        current = (key, layouts, self._plans.get("host calls"))  # a token, which goes when the plans are emptied
         if current != self._key:
             if not self._lay_out(layouts, result):
                 return False
@@ -67,7 +67,7 @@ class HostCall:
     def run(self, function: Callable[..., object]) -> None:
         """Call `function` with a `Tensor` for each array and the result, or repeat its dispatches.
 
-        It is bound by the rules of `prepared.call`, and downloads nothing.
+        `function` must keep to the rules of `prepared.call`, and download nothing.
         """
         if self._repeat is not None:
             self._repeat()

@@ -11,6 +11,7 @@ import numpy as np
 
 from vkattn.compiler.slots import Slot, Texels
 from vkattn.compiler.user_module import UserModule
+from vkattn.core.arrays import is_broadcast
 from vkattn.core.copy import copy
 from vkattn.core.images import Image, check_image_shape, copy_texels, image_for
 from vkattn.core.launch import Bindable, TexelBuffer
@@ -159,9 +160,7 @@ class Bindings:
 
     def _check_writes(self) -> None:
         for slot, tensor, dense, _ in self._written:
-            if dense is not tensor and any(
-                n > 1 and not step for n, step in zip(tensor.shape, tensor.strides, strict=True)
-            ):
+            if dense is not tensor and is_broadcast(tensor):
                 raise InvalidArgumentError(f"the shader writes {slot.name}, which is broadcast; pass a copy of it")
         for one, other in itertools.combinations(self._written, 2):
             shared = one.dense is other.dense and one.image is other.image

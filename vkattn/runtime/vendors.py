@@ -21,7 +21,7 @@ class Vendor:
     compute_units: tuple[tuple[str, int], ...] = ()  # where no extension tells: by a pattern of the device's name
 
 
-# Xe cores. Of a model that is sold with several counts, here and for Apple, the least.
+# Intel's Xe cores and Apple's GPU cores. A model that is sold with several counts has the least of them.
 _INTEL_UNITS = (
     ("A310|A350", 6),
     ("A370|A380|Pro A[345]0", 8),

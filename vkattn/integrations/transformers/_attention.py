@@ -32,7 +32,7 @@ _MODEL_INPUTS = (
     *("use_cache", "return_dict", "router_logits", "deterministic", "layer_idx", "training"),
 )
 _UNSUPPORTED_SETTINGS = ("output_attentions", "alibi", "alibi_slopes", "window_size", "score_mod", "block_mask")
-_KEY_STEP = 256
+_KEY_STEP = 256  # a KVCache plans for lengths rounded up to this
 _PACKING_KERNELS = ("auto", "decode", "coopmat", "portable")
 
 

@@ -125,7 +125,7 @@ class KVCache:
         def append(k: Tensor, v: Tensor) -> None:
             prepared.call(device, _APPEND, k, v, *store, lengths.state, on_device)
 
-        host, key = self._host_append, store.first_keys is None
+        host, key = self._host_append, store.first_keys is None  # all else that `append` binds stays until `_grow`
         if type(k) is np.ndarray and type(v) is np.ndarray and counts is None and host.stage(key, (k, v)):
             run = partial(host.run, append)
         else:
@@ -386,7 +386,7 @@ class KVCache:
         self._lengths.capacity = capacity
 
     def _forget_host_calls(self) -> None:
-        """They are bound to the stores."""
+        """Their repeated commands bind the stores, so they must not outlast those."""
         self._host_append, self._host_attend = HostCall(self.device, "append"), HostCall(self.device, "attend")
 
     def _refuse_in_capture(self, method: str) -> None:

@@ -2,7 +2,7 @@
 
 from vkattn.compiler.module import Scalar
 from vkattn.core.arguments import check_size, float_array, head_major
-from vkattn.core.arrays import Array, ArrayLike, common_device, has_dense_rows, resident
+from vkattn.core.arrays import Array, ArrayLike, common_device, has_dense_rows, is_broadcast, resident
 from vkattn.core.copy import copy
 from vkattn.core.launch import launch, row_strides, specialize
 from vkattn.core.prepared import remembered
@@ -71,7 +71,7 @@ def _pool(name: str, value: object, layout: str) -> Tensor:
     pool = head_major(value, name, layout)
     if not isinstance(pool, Tensor):
         raise InvalidArgumentError(f"{name} is a host array; pass a Tensor, from vkattn.zeros or vkattn.to_device")
-    if pool.size and any(size > 1 and stride == 0 for size, stride in zip(pool.shape, pool.strides, strict=True)):
+    if pool.size and is_broadcast(pool):
         raise InvalidArgumentError(f"{name} is broadcast; pass a Tensor that can be written")
     return pool
 

@@ -1,12 +1,12 @@
 """Attention over what a KV cache holds."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vkattn.core import prepared
 from vkattn.core.arguments import float_array, head_major
-from vkattn.core.arrays import Array, ArrayLike, common_device
+from vkattn.core.arrays import Array, ArrayLike, common_device, is_broadcast
 from vkattn.core.host_arrays import host_array, is_torch, to_torch
 from vkattn.core.host_calls import HostCall
 from vkattn.core.tensor import Tensor
@@ -20,9 +20,21 @@ from vkattn.ops.cache.lengths import CacheLengths
 from vkattn.ops.cache.storage import Store, first_slots
 
 _KEY_STEP = 256  # plans are made for lengths rounded up to this, and so serve many steps
-_MOST_KEYS_IN_PLACE = 1024  # up to here, few workgroups read one query
+_MOST_KEYS_IN_PLACE = 1024  # up to here few workgroups read a query, so it may stay in the mailbox
 _TERMS = ("mask", "bias", "sinks")
 _OPTIONS = ("mask", "bias", "scale", "q_offset", "window", "softcap", "sinks", "alibi_slopes", "score_mod", "mask_mod")
+
+
+class _Stored(NamedTuple):
+    """What a call reads of the cache: the first arguments of `_attend_stored`."""
+
+    k: Tensor
+    v: Tensor
+    key_reference: Tensor | None
+    lengths: Tensor | None
+    keys: int
+    head_dim: int
+    value_dim: int
 
 
 def attend_cached(
@@ -50,17 +62,10 @@ def attend_cached(
         keys = min(lengths.capacity, round_up(lengths.longest_bound, 1 if uniform else _KEY_STEP))
     if "mask" in options or "bias" in options:
         keys = _fit_terms(options, keys, lengths)
-    stored = (
-        store.k,
-        store.v,
-        store.key_reference,
-        None if uniform else lengths.on_device,
-        keys,
-        *head_sizes,
-    )
+    stored = _Stored(store.k, store.v, store.key_reference, None if uniform else lengths.on_device, keys, *head_sizes)
     if fused and type(q) is not Tensor and out is None and return_lse is False:
         array = host_array(q, "q") if type(q) is not np.ndarray and is_torch(q) else q
-        result = _attend_by_mailbox(host, layer, stored, array, (causal, layout, return_lse, kernel), options)
+        result = _attend_by_mailbox(host, layer, stored, array, causal, layout, kernel, options)
         if result is not None:
             return result if array is q else to_torch(result)
     call = (q, out, causal, layout, return_lse, kernel)
@@ -74,10 +79,10 @@ def attend_cached(
 
 
 def _attend_by_mailbox(
-    host: HostCall, layer: int, stored: tuple[Any, ...], q: Any, settings: tuple[Any, ...], options: dict[str, Any]
+    host: HostCall, layer: int, stored: _Stored, q: Any, causal: bool, layout: str, kernel: str, options: dict[str, Any]
 ) -> HostArray | None:
     """For a small q on the host, and options that are there too. None if the call has to take the usual path."""
-    device, (keys, _, value_dim) = stored[0].device, stored[-3:]
+    device, value_dim = stored.k.device, stored.value_dim
     # Rows of part of a word are stored with atomics, which not every bus carries.
     if type(q) is not np.ndarray or q.ndim != 4 or q.dtype not in DEVICE_FLOATS or value_dim * q.itemsize % 8:
         return None
@@ -87,36 +92,31 @@ def _attend_by_mailbox(
             terms[name] = host_array(value, name)
         else:
             constants[name] = value
-    signature = prepared.constants_signature(device, (*settings, *constants.values()))
-    if signature is None or (terms and any(map(_is_expanded, terms.values()))):
+    signature = prepared.constants_signature(device, (causal, layout, kernel, *constants.values()))
+    if signature is None or (terms and any(map(is_broadcast, terms.values()))):
         return None
     result = ((*q.shape[:3], value_dim), q.dtype)
-    if not host.stage((layer, keys, signature, *constants, *terms), (q, *terms.values()), result):
+    if not host.stage((layer, stored.keys, signature, *constants, *terms), (q, *terms.values()), result):
         return None
 
-    def attend(q: Tensor, *others: Tensor) -> None:
-        named = dict(zip(terms, others, strict=False))
-        prepared.call(device, _attend_in_mailbox, stored, q, settings, others[-1], **named, **constants)
+    def attend(*tensors: Tensor) -> None:
+        q, *others, out = tensors
+        named = dict(zip(terms, others, strict=True))
+        prepared.call(device, _attend_in_mailbox, stored, q, out, causal, layout, kernel, **named, **constants)
 
     host.run(attend)
     return host.result()
 
 
 def _attend_in_mailbox(
-    stored: tuple[Any, ...], q: Tensor, settings: tuple[Any, ...], out: Tensor, **options: Any
+    stored: _Stored, q: Tensor, out: Tensor, causal: bool, layout: str, kernel: str, **options: Any
 ) -> None:
     """What a kernel may read many times crosses the bus once, into a copy."""
-    queries, keys = q.shape[2 if settings[1] == "bhsd" else 1], stored[-3]
-    if queries > 1 or keys > _MOST_KEYS_IN_PLACE:
+    queries = q.shape[2 if layout == "bhsd" else 1]
+    if queries > 1 or stored.keys > _MOST_KEYS_IN_PLACE:
         q = q.copy()
     options = {name: value.copy() if isinstance(value, Tensor) else value for name, value in options.items()}
-    _attend_stored(*stored, q, out, *settings, **options)  # type: ignore[call-arg]
-
-
-def _is_expanded(array: HostArray) -> bool:
-    return 0 in array.strides and any(
-        size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)
-    )
+    _attend_stored(*stored, q, out, causal, layout, False, kernel, **options)
 
 
 def _attend_stored(

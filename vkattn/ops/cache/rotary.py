@@ -67,11 +67,8 @@ class LayerWriter:
             return None
         if frequencies is not None and (type(frequencies) is not np.ndarray or frequencies.dtype != FLOAT64):
             frequencies = checked_frequencies(frequencies, self._head_dim, "k")
-        if not self._can_norm or Tensor in (
-            type(frequencies),
-            type(q_norm),
-            type(k_norm),
-        ):  # no binding is left for them
+        # The kernel finds the norms' weights behind the frequencies, in one table that the host makes.
+        if not self._can_norm or Tensor in (type(frequencies), type(q_norm), type(k_norm)):
             q = q if q_norm is None else rms_norm(q, q_norm, eps)
             k = k if k_norm is None else rms_norm(k, k_norm, eps)
             q_norm = k_norm = None

@@ -4,11 +4,8 @@ import functools
 
 from vkattn.dtypes import HostArray
 from vkattn.runtime.dispatcher import Buffer, Mailbox
-from vkattn.runtime.vulkan.commands import CommandBuffer
 from vkattn.runtime.vulkan.memory import LastAccess, Memory
 from vkattn.runtime.vulkan.queue import Queue
-
-_SHOW_TO_HOST = (CommandBuffer.show_to_host, ())
 
 
 class MappedBuffer(Buffer):
@@ -51,7 +48,5 @@ class VulkanMailbox(Mailbox):
         self._submission = self._queue.newest
 
     def receive(self, start: int, nbytes: int) -> None:
-        queue = self._queue
-        queue.add(_SHOW_TO_HOST)
-        queue.wait(queue.newest)
+        self._queue.wait_to_read()
         self.buffer.received(start, nbytes)

@@ -19,6 +19,7 @@ _WAIT_SLICE_NS = 50_000_000  # Python sees Ctrl-C between two slices
 _SPIN_SECONDS = 200e-6  # waking a thread takes longer than a small dispatch does
 _IDLING_SPIN_SECONDS = 10e-3  # a discrete GPU with nothing more to run would idle until the thread woke
 _NOT_YET = (vk.VK_NOT_READY, vk.VK_TIMEOUT)
+_SHOW_TO_HOST = (CommandBuffer.show_to_host, ())
 
 
 class _Frame:
@@ -107,6 +108,11 @@ class Queue:
                 result = self._calls.vkWaitForFences(self._device, 1, frame.fences, 1, _WAIT_SLICE_NS)
             check(result, "waiting for the device")
             self.completed = submission
+
+    def wait_to_read(self) -> None:
+        """Wait for all work, and let the host read what shaders wrote to mapped memory."""
+        self.add(_SHOW_TO_HOST)
+        self.wait(self.newest)
 
     def is_done(self, submission: int) -> bool:
         if self.completed < submission <= self.submitted:

@@ -86,8 +86,7 @@ class Staging:
 
     def read(self, buffer: VulkanBuffer, offset: int, out: HostArray) -> None:
         if (source := buffer.in_place(offset, out.nbytes, to_read=True)) is not None:
-            self._queue.add((CommandBuffer.show_to_host, ()))
-            self._queue.wait(self._queue.newest)
+            self._queue.wait_to_read()
             self._copy(out.reshape(-1).view(np.uint8), source)
             return
         arriving: deque[tuple[_Slot, int, HostArray]] = deque()
