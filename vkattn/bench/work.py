@@ -15,7 +15,7 @@ Unit = Literal["TFLOP/s", "GB/s", "tokens/s"]
 # From this many query tokens, arithmetic takes longer than reading.
 _MANY_TOKENS = 16
 _ELEMENT_BYTES = {"float32": 4.0, "float16": 2.0, "bfloat16": 2.0}
-_Q8_0_BYTES = 34 / 32
+_Q8_0_BYTES = 36 / 32  # a cache's scales are fp32
 
 
 class Cost(NamedTuple):

@@ -38,7 +38,7 @@ def run_program(
     arrays = [_out_of_the_way(array, result) for array in arrays]
     views = fewest_axes([result, *arrays])
     limits = result.device.capabilities.limits
-    threads = min(_THREADS, limits.workgroup_invocations, limits.workgroup_size[0])
+    threads = min(_THREADS, limits.threads)
     most = limits.workgroup_count[0] * limits.workgroup_count[1] * threads
     most = min(most, max(threads, limits.submission_work // _work_per_element(program)))
 

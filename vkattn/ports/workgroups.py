@@ -90,7 +90,7 @@ def most_threads(capabilities: Capabilities) -> int:
     """Of a workgroup whose invocations share sums."""
     limits = capabilities.limits
     wanted = _THREADS if capabilities.type == "software" else _SHARING_THREADS
-    return previous_power_of_two(min(wanted, limits.workgroup_invocations, limits.workgroup_size[0]))
+    return previous_power_of_two(min(wanted, limits.threads))
 
 
 def plan_sharing(capabilities: Capabilities, sums: int, most_shares: int, threads: int = _SHARING_THREADS) -> Sharing:
@@ -116,7 +116,7 @@ def plan_blocking(capabilities: Capabilities, planes: int, rows: int, columns: i
     for blocking in () if capabilities.type == "software" else BLOCKINGS[long_sums:]:
         blocks = blocking.blocks(rows, columns)
         if (
-            blocking.threads <= min(limits.workgroup_invocations, limits.workgroup_size[0])
+            blocking.threads <= limits.threads
             and blocking.shared_bytes <= limits.shared_bytes
             and blocking.registers(long_sums) <= capabilities.registers
             and planes * blocks >= capabilities.compute_units

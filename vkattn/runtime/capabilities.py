@@ -64,6 +64,11 @@ class Limits:
     push_bytes: int = 128
 
     @property
+    def threads(self) -> int:
+        """The most invocations of a workgroup that has one axis."""
+        return min(self.workgroup_invocations, self.workgroup_size[0])
+
+    @property
     def window_bytes(self) -> int:
         """The most that is bound at once. Under 2 GiB every index in a shader fits a signed 32-bit integer."""
         return min(self.buffer_range, 2**31) // 16 * 16

@@ -101,7 +101,7 @@ def write(
 
 def workgroup_threads(device: Device, wanted: int) -> int:
     limits = device.capabilities.limits
-    return min(wanted, limits.workgroup_invocations, limits.workgroup_size[0])
+    return min(wanted, limits.threads)
 
 
 def parts_of(shape: Shape, whole: Arrays, device: Device) -> list[Part]:

@@ -71,4 +71,4 @@ def vector_width(itemsize: int, multiples: Iterable[int]) -> int:
 
 def _most_threads(limits: Limits) -> int:
     """A norm's sums take up to 16 bytes of shared memory for each."""
-    return previous_power_of_two(min(limits.workgroup_invocations, limits.workgroup_size[0], limits.shared_bytes // 16))
+    return previous_power_of_two(min(limits.threads, limits.shared_bytes // 16))

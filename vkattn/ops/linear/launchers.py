@@ -75,7 +75,7 @@ def _token_stride(tensor: Tensor | None) -> int:
 def _conversion_shape(capabilities: Capabilities, tokens: int, vectors: int) -> tuple[int, int]:
     """The invocations for a token, and the vectors that each caches. Few tokens are bound by latency, so take more."""
     limits, is_software = capabilities.limits, capabilities.type == "software"
-    most = previous_power_of_two(min(limits.workgroup_invocations, limits.workgroup_size[0], 1024))
+    most = previous_power_of_two(min(limits.threads, 1024))
     each = _MOST_CACHED if is_software else 4 if tokens > capabilities.compute_units else 1
     threads = min(max(next_power_of_two(ceil_div(vectors, each)), 64), most)
     return threads, _MOST_CACHED if is_software else min(ceil_div(vectors, threads), _MOST_CACHED)

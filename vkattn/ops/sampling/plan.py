@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(limits: Limits, vocabulary: int) -> Tiling:
-    most_threads = previous_power_of_two(min(limits.workgroup_invocations, limits.workgroup_size[0]))
+    most_threads = previous_power_of_two(limits.threads)
     wanted = max(next_power_of_two(ceil_div(vocabulary, 2)), _FEWEST_THREADS)
     draw_threads = min(
         wanted, _DRAW_THREADS, most_threads, previous_power_of_two(max(limits.shared_bytes // _CANDIDATE_BYTES, 1))

@@ -33,7 +33,7 @@ def _matvec(hardware: Hardware, problem: LinearProblem, family: Family) -> Itera
         # An invocation holds 32 registers of each token and 4 for each bit of a code; larger workgroups would spill.
         registers = min(128 if tokens == 1 and problem.bits < 32 else 256, next_power_of_two(capabilities.registers))
         most_threads = capabilities.vendor.workgroup_registers // registers
-        passes = ceil_div(problem.groups, min(most_threads, limits.workgroup_invocations, limits.workgroup_size[0]))
+        passes = ceil_div(problem.groups, min(most_threads, limits.threads))
         threads = round_up(ceil_div(problem.groups, passes), capabilities.subgroup_size)
         # Enough quads to a workgroup that all workgroups are resident at once.
         resident = capabilities.compute_units * max((512 if tokens == 1 else 256) // threads, 1)

@@ -136,8 +136,7 @@ def _fits(capabilities: Capabilities, tiling: LinearTiling) -> bool:
     limits = capabilities.limits
     module = load_module(tiling.shader)
     return (
-        math.prod(module.workgroup_size(tiling.constants))
-        <= min(limits.workgroup_invocations, limits.workgroup_size[0])
+        math.prod(module.workgroup_size(tiling.constants)) <= limits.threads
         and module.shared_bytes(tiling.constants) <= limits.shared_bytes
         and len(module.bindings) <= limits.storage_buffers
         and tiling.loops(1) <= limits.loop_iterations
