@@ -5,9 +5,11 @@
 // permutation as K, and the result's columns are put back in order when they are stored (channel_at).
 // Each subgroup takes keys of its own, and their results are merged at the end.
 #version 450
-#define PROGRAM_FIRST_ID 40
+#define PROGRAM_FIRST_ID 41
 layout(constant_id = 39) const bool MERGES_SPLITS = false;  // see merge_by_last.glsl
 #define SPLITS_KEYS (PARTIAL || MERGES_SPLITS)
+layout(constant_id = 40) const uint DEALT_SPLITS = 0;  // see dealing.glsl
+#define CAN_DEAL
 #include "matrix_problem.glsl"
 
 // The layout of a B operand, in the form of LANE_BITS and ELEMENT_BITS. The masks mark the bits of an element's row

@@ -7,6 +7,8 @@
 // columns of V. Its share of the depth starts with those same columns, so where V is a view of K, K is read only once.
 #version 450
 #define KV_ACCESS workgroupcoherent readonly  // so that each prefetch is issued where it is written
+layout(constant_id = 36) const uint DEALT_SPLITS = 0;  // see dealing.glsl
+#define CAN_DEAL
 #include "matrix_problem.glsl"
 
 layout(constant_id = 35) const bool VALUES_IN_KEYS = false;  // V is K's first columns

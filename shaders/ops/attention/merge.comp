@@ -10,7 +10,7 @@ layout(push_constant) uniform Problem {
     uint lse_offset, lse_batch, lse_head;
     uint sinks_offset;
     uint list_offset, first_entry;
-    uint partial_count;  // with a work list, of each split
+    uint partial_count;  // with a work list or dealt splits, of each split
 } p;
 
 #include "result.glsl"
@@ -19,9 +19,10 @@ layout(constant_id = 8) const uint THREADS_PER_QUAD = 16;
 layout(constant_id = 9) const uint PARTIALS_IN_FLIGHT = 4;
 layout(constant_id = 10) const bool FROM_LSE = false;  // they are finished results, with their LSE as row_max
 layout(constant_id = 11) const bool IS_LISTED = false;
+layout(constant_id = 12) const bool IS_DEALT = false;  // `partials_batch` leads from entry to entry: see dealing.glsl
 
 layout(binding = 2) readonly buffer Sinks { float sinks[]; };
-layout(binding = 3) readonly buffer Partials { vec4 partials[]; };
+layout(binding = 3) readonly buffer Partials { uvec4 partials[]; };
 layout(binding = 4) readonly buffer List { uint list[]; };
 
 uint work_word(uint index) { return list[p.list_offset + index]; }
@@ -68,15 +69,21 @@ void main() {
         start = record_of(sequence, row.query, 0) * p.partials_row;
     }
     uint first = (p.partials_offset + row.head * p.partials_head + start) / 4;
+    uvec2 deal = IS_DEALT ? partials[first + RECORD_VALUES / 4].zw : uvec2(1, 0);  // splits, and the second's entry
+    partial_count *= deal.x;
 
     for (uint partial = quad_thread; partial < partial_count; partial += THREADS_PER_QUAD * PARTIALS_IN_FLIGHT) {
         vec4 values[PARTIALS_IN_FLIGHT];
         vec2 stats[PARTIALS_IN_FLIGHT];
         float new_max = row_max;
         REPEAT(i, PARTIALS_IN_FLIGHT) {
-            uint record = first + min(partial + i * THREADS_PER_QUAD, partial_count - 1) * (RECORD / 4);
-            values[i] = partials[record + min(quad, RECORD_VALUES / 4 - 1)];
-            stats[i] = partials[record + RECORD_VALUES / 4].xy;
+            uint index = min(partial + i * THREADS_PER_QUAD, partial_count - 1), record = first + index * (RECORD / 4);
+            if (IS_DEALT) {
+                uint split = index / p.partial_count, entries_on = split == 0 ? 0 : deal.y + split - 1 - row.item;
+                record += entries_on * (p.partials_batch / 4) - split * p.partial_count * (RECORD / 4);
+            }
+            values[i] = uintBitsToFloat(partials[record + min(quad, RECORD_VALUES / 4 - 1)]);
+            stats[i] = uintBitsToFloat(partials[record + RECORD_VALUES / 4].xy);
             if (FROM_LSE) stats[i].y = stats[i].x < LOWEST ? 0 : 1;
             if (partial + i * THREADS_PER_QUAD >= partial_count) stats[i].y = 0;
             new_max = max(new_max, stats[i].x);

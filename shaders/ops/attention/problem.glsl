@@ -2,7 +2,8 @@
 //
 // The heads that share a KV head are folded into the queries: row r is query r / GROUP of head r % GROUP.
 // A workgroup takes a block of rows, one split of the keys that those rows can see, and one slice of V's columns.
-// Grid: (blocks × splits × slices, KV heads, items), or with a work list (its entries × slices, KV heads, 1).
+// Grid: (blocks × splits × slices, KV heads, items), or with a work list (its entries × slices, KV heads, 1), or
+// where splits are dealt out (blocks × slices, KV heads, dealing.glsl's entries).
 #include "common.glsl"
 
 // A macro, so that it also works in the sizes of arrays.
@@ -87,7 +88,16 @@ Row row_at(uint row) {
 float sink_of(Row row) { return table_float(TABLE_SINKS, row.head); }
 uint lse_index(Row row) { return row.item * parameters.lse_batch + row.head * parameters.lse_head + row.query; }
 
+#ifdef CAN_DEAL
+const bool IS_DEALT = DEALT_SPLITS != 0;
+#include "dealing.glsl"
+#else
+const bool IS_DEALT = false;
+uint deal() { return 1; }
+#endif
+
 uint result_start(Row row, uint split) {
+    if (IS_DEALT) return row_start(Row(gl_WorkGroupID.z, row.head, row.query));
     if (!(PARTIAL && IS_LISTED)) return row_start(row) + (PARTIAL ? split * RECORD : 0);
     return row_start(Row(0, row.head, record_of(sequence_at(sequence_address), row.query, split)));
 }
@@ -135,8 +145,8 @@ uvec2 schedule() {
 // These two set the block's rows, its keys and its split, and return the number of splits.
 uint find_block_of_item(uint entry) {
     uint blocks = CEIL_DIV(p.rows, BLOCK_ROWS);
-    split = SPLITS_KEYS ? entry / blocks : 0;
-    block_number = blocks - 1 - (entry - split * blocks);
+    if (!IS_DEALT) split = SPLITS_KEYS ? entry / blocks : 0;
+    block_number = blocks - 1 - (entry - (IS_DEALT ? 0 : split) * blocks);
     first_row = block_number * BLOCK_ROWS;
     end_row = p.rows;
     query_origin = HAS_SCORE_MOD ? int(parameters.first_query) : 0;
@@ -179,9 +189,11 @@ bool find_work() {
     kv_head = place.y % gl_NumWorkGroups.y;
     first_column = place.x % SLICES * SLICE_COLUMNS;
     uvec2 entry = IS_LISTED ? work_entry(place.x / SLICES) : uvec2(0);
-    bool is_spare = IS_LISTED && entry.x == 0;
+    uint dealt_splits = IS_DEALT ? deal() : 0;
+    bool is_spare = IS_DEALT ? split >= dealt_splits : IS_LISTED && entry.x == 0;
     if (!is_spare) {
         uint splits = IS_LISTED ? find_listed_block(entry) : find_block_of_item(place.x / SLICES);
+        if (IS_DEALT) splits = dealt_splits;
         const int tile = int(TILE_KEYS);
         keys_begin = visible_keys(row_at(first_row)).x / tile * tile;
         keys_end = visible_keys(row_at(first_row + BLOCK_ROWS - 1)).y;

@@ -15,7 +15,8 @@ layout(constant_id = 7) const bool HAS_SINKS = false;
 layout(binding = 0) buffer Result { uint result[]; };
 layout(binding = 1) writeonly buffer Lse { float lse[]; };
 
-// A partial result is fp32: the accumulator P·V, padded to whole vectors, then row_max and row_sum.
+// A partial result is fp32: the accumulator P·V, padded to whole vectors, then row_max and row_sum, and two
+// words for dealing.glsl.
 // An LSE would not do, since beside a score of LOWEST it no longer tells how many keys there were.
 const uint RECORD_VALUES = CEIL_DIV(VALUE_DIM, 4) * 4;
 const uint RECORD = RECORD_VALUES + 4;

@@ -7,10 +7,10 @@
 const uint THREADS = 128;
 layout(local_size_x = 128) in;
 
-const uint Q_STARTS = 1, KEY_STARTS = 2, KV_LENS = 4, Q_OFFSETS = 8, POSITION = 16;
+const uint KEY_STARTS = 1, KV_LENS = 2, Q_OFFSETS = 4, POSITION = 8;
 layout(push_constant) uniform Problem {
     uint q_starts_offset, key_starts_offset, kv_lens_offset, q_offsets_offset;
-    uint given;  // which of the above. Without Q_STARTS, each sequence is an item with all the queries
+    uint given;  // which of the above
     uint items;
     int all_queries, all_keys;
     int first_query, queries;  // the part of Q that this list is for
@@ -43,7 +43,6 @@ uint sequence_count() { return p.items + 2; }
 uint address_of(uint index) { return 2 * (p.block_entries + p.merge_entries) + index * STRIDE; }
 
 int stated_end(uint index) {
-    if (!is_given(Q_STARTS)) return 0;
     return index > p.items ? p.all_queries : clamp(q_starts[p.q_starts_offset + index], 0, p.all_queries);
 }
 
@@ -53,7 +52,7 @@ Sequence read_sequence(uint index, inout int start) {
     uint item = clamp(index, 1, p.items) - 1;
     int first = start;
     start = max(start, stated_end(index));
-    int queries = is_given(Q_STARTS) ? start - first : is_item ? p.all_queries : 0;
+    int queries = start - first;
 
     int first_key = 0, keys = p.all_keys;
     if (is_given(KEY_STARTS)) {

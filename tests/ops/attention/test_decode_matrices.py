@@ -74,8 +74,9 @@ def test_quantized_cache(device, size, stored, limit):
 
 
 @pytest.mark.once
-def test_the_last_split_to_finish_merges_them(device):
+def test_the_last_split_to_finish_merges_them(device, monkeypatch):
     """In one dispatch, with the same bits each time, and whatever the call before it left behind."""
+    monkeypatch.setattr("vkattn.ops.attention.costs.dealt_splits", lambda *_: 0)  # a small device would deal these
     q, k, v = qkv(batch=2, heads=3, kv_heads=1, queries=1, keys=5200, dim=8, value_dim=10)
     k[0, :, 77:] = v[0, :, 77:] = np.nan
     options = {"kv_lens": [77, 5200], "sinks": normal(3)}

@@ -1,7 +1,5 @@
 """`attention_varlen`: each packed sequence gives what it would alone, whatever the device finds in the lengths."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from attention_cases import (
@@ -15,10 +13,8 @@ from attention_cases import (
     normal,
     on_gpu,
     once,
-    qkv,
     refused,
 )
-from attention_cases import check as check_attention
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -255,30 +251,3 @@ def test_attention_points_others_keywords_to_ours(device, keyword, advice):
         vkattn.attention(q, q, q, **{keyword: 1}, device=device)
     with refused(device, "attention_varlen"):
         vkattn.attention(q[0], q[0], q[0], device=device)
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("limits", [{}, {"workgroup_count": (40, 99, 99)}], ids=str)
-def test_attention_deals_out_the_keys_of_ragged_items(make_device, monkeypatch, limits):
-    device, kv_lens = make_device(limits=limits), [30, 17_000, 0, 700, 1, 9, 9, 9]
-    monkeypatch.setattr(device, "capabilities", dataclasses.replace(device.capabilities, compute_units=2))
-    q, k, v = qkv(8, 2, 1, 2, 17_000)
-    options = {"kv_lens": kv_lens, "causal": True, "sinks": normal(2), "bias": normal(8, 2, 2, 17_000)}
-    with device.profile() as profile:
-        got, lse = vkattn.attention(q, k, v, **options, return_lse=True, device=device)
-    want, want_lse = reference.attention(q, k, v, **options, return_lse=True)
-    assert_close(got, want)
-    np.testing.assert_allclose(lse, want_lse, rtol=1e-5, atol=2e-5)
-    assert "work_list" in kernels_in(profile)
-
-
-@pytest.mark.once
-def test_ragged_items_that_are_cut_along_their_queries(make_device, monkeypatch):
-    """A part then has more sequences than its queries divided by their length, and the list must hold them all."""
-    device, kv_lens = make_device(limits={"buffer_range": 131072}), [30, 17_000, 0, 700, *range(1, 37)]
-    monkeypatch.setattr(device, "capabilities", dataclasses.replace(device.capabilities, compute_units=4))
-    q = normal(40, 1, 4, 8, dtype=FP16)
-    k, v = (np.broadcast_to(array, (40, 1, 17_000, 8)) for array in qkv(1, 1, 1, 4, 17_000)[1:])
-    with device.profile() as profile:
-        check_attention(device, "decode", q, k, v, kv_lens=kv_lens, bias=normal(4, 17_000))
-    assert "work_list" in kernels_in(profile)

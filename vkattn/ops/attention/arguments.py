@@ -40,6 +40,7 @@ class Sequences(NamedTuple):
             known = np.diff(self.q_starts)
             lengths = range(int(known[known > 0].min()), int(known.max()) + 1)
         q_starts = key_starts = _table(self.q_starts, device, "cu_seqlens_q", INT32)
+        assert q_starts is not None
         if self.key_starts is not self.q_starts:
             key_starts = _table(self.key_starts, device, "cu_seqlens_k", INT32)
         return Packing(q_starts, key_starts, self.q_starts.size - 1, tokens, lengths, self.likely_keys)

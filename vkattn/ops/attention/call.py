@@ -12,7 +12,7 @@ from vkattn.runtime.device import Device
 class Packing(NamedTuple):
     """Sequences that lie end to end in the call's one item. Its tables have an entry for each sequence."""
 
-    q_starts: Tensor | None  # int32 [sequences + 1]; None where the sequences are the call's items after all
+    q_starts: Tensor  # int32 [sequences + 1]
     key_starts: Tensor | None  # likewise; None with pages
     sequences: int
     queries: int  # before the call was cut

@@ -8,7 +8,7 @@ from vkattn.integers import ceil_div, spans
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES
 from vkattn.ops.attention.mask_tiles import tile_layout
-from vkattn.ops.attention.plan.splits import blocks_in_full_waves, key_splits, keys_per_dispatch
+from vkattn.ops.attention.plan.splits import blocks_in_full_waves, dealt_splits, key_splits, keys_per_dispatch
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 
 _MOST_SCRATCH_BYTES = 64 << 20  # of partial results, and again of a mask's bits
@@ -49,6 +49,16 @@ def queries_in_full_waves(call: AttentionCall, tiling: AttentionTiling) -> int:
     return min(kept * tiling.rows * kv_heads // heads, queries)
 
 
+def splits_to_deal(call: AttentionCall, tiling: AttentionTiling) -> int:
+    """0 where all items are split alike."""
+    if call.kv_lens is None:
+        return 0
+    items, heads, queries, value_dim = call.out.shape
+    kv_heads = call.k.shape[1]
+    per_split = kv_heads * ceil_div(queries * heads // kv_heads, tiling.rows) * ceil_div(value_dim, tiling.columns)
+    return dealt_splits(call.device.capabilities, tiling, items, per_split, keys_in_reach(call, tiling, call.keys))
+
+
 def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
     capabilities = call.device.capabilities
     k, v, keys = call.k, call.v, call.keys
@@ -85,12 +95,9 @@ def axis_over_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, dem
     limits = call.device.capabilities.limits
     most_scratch_bytes = min(_MOST_SCRATCH_BYTES, limits.binding_reach)
     items, heads, queries, _ = call.q.shape
-    is_listed = call.packing is not None  # its items then lie along the grid's first axis, and share out their keys
 
     def outer_axis(heads: int) -> int:
-        if heads > 1 and (is_listed or items == 1):
-            return HEADS
-        return ITEMS if items > 1 else QUERIES
+        return ITEMS if items > 1 else HEADS if heads > 1 else QUERIES
 
     too_wide, too_high, too_deep = map(operator.gt, demand.grid, limits.workgroup_count)
     if too_deep:
@@ -98,7 +105,7 @@ def axis_over_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, dem
     if too_high:
         return HEADS
     if too_wide:
-        return ITEMS if is_listed and items > 1 else QUERIES if queries > 1 else HEADS
+        return QUERIES if queries > 1 else HEADS
     if demand.partial_bytes > most_scratch_bytes:
         return outer_axis(heads)
     if demand.work > limits.submission_work and items * call.k.shape[1] * demand.blocks > 1:

@@ -107,10 +107,12 @@ def launch_fused(
     work: int,
     work_list: WorkList | None = None,
     exchange: Tensor | None = None,
+    dealt_splits: int = 0,
 ) -> None:
     """One dispatch: into `partials`, or else into the call's outputs, its splits merged through `exchange`.
 
-    `partials` is [B,H,Lq,splits × record], or with a work list [1,H,its records,record].
+    `partials` is [B,H,Lq,splits × record], or with a work list [1,H,its records,record], or
+    [B + `dealt_splits`,H,Lq,record].
     """
     q, k, v, mask, bias = call.q, call.k, call.v, call.mask, call.bias
     items, heads, queries, head_dim = q.shape
@@ -148,12 +150,14 @@ def launch_fused(
         constants["BIAS_LOADS"] = _bias_loads(bias, tiling, piece)
     if exchange is not None:  # it takes the binding of the LSE, which such a call lacks
         constants["MERGES_SPLITS"], lse = True, exchange
+    if dealt_splits:
+        constants["DEALT_SPLITS"] = dealt_splits
     if tiling.finds_values_in_keys:
         constants["VALUES_IN_KEYS"] = k.dtype not in QUANTIZED and is_first_columns(v, k)
     push = row_strides("result", result) | row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
     push |= {
         "rows": queries * group,
-        "section_heads": _section_heads(call, tiling, piece.keys, work_list, tiles is not None),
+        "section_heads": 1 if dealt_splits else _section_heads(call, tiling, piece.keys, work_list, tiles is not None),
         "first_key": piece.first_key,
         "keys": piece.keys,
         "all_keys": call.keys,
@@ -170,10 +174,10 @@ def launch_fused(
     elif (plain := PLAIN.get(shader)) and plain.baked.items() <= constants.items():
         shader = plain.name
         constants = {name: value for name, value in constants.items() if name not in plain.baked}
-    entries = ceil_div(queries * group, tiling.rows) * piece.splits
+    entries = ceil_div(queries * group, tiling.rows) * (1 if dealt_splits else piece.splits)
     if work_list is not None:
         entries, items = work_list.shape.block_entries, 1
-    groups = (entries * ceil_div(value_dim, tiling.columns), k.shape[1], items)
+    groups = (entries * ceil_div(value_dim, tiling.columns), k.shape[1], items + dealt_splits)
     kernel = specialize(shader, constants, tiling.subgroup_size)
     launch(call.device, kernel, groups, bindings, push, loops=loops, work=work)
 
@@ -187,13 +191,15 @@ def launch_merge(
     sinks: Tensor | None = None,
     from_lse: bool = False,
     work_list: WorkList | None = None,
+    dealt_splits: int = 0,
 ) -> None:
     """Join `partials` into `out`. `shape` is the planner's `MergeShape`.
 
-    `partials` is [B,H,Lq,partial results × record], or with a work list [1,H,its records,pieces × record].
+    `partials` is [B,H,Lq,partial results × record], or with a work list [1,H,its records,pieces × record], or
+    [B + `dealt_splits`,H,Lq,pieces × record].
     """
     items, heads, queries, value_dim = out.shape
-    first_entry, splits = 0, 1
+    first_entry, splits = 0, max(dealt_splits, 1)
     if work_list is not None:
         listed = work_list.shape
         items, queries, first_entry, splits = 1, listed.queries, listed.block_entries, listed.most_splits
@@ -210,6 +216,7 @@ def launch_merge(
         "PARTIALS_IN_FLIGHT": partials_in_flight,
         "FROM_LSE": from_lse,
         "IS_LISTED": work_list is not None,
+        "IS_DEALT": dealt_splits > 0,
     }
     launch(
         out.device,

@@ -1,4 +1,4 @@
-"""Runs sequences whose lengths only the device knows on a fused kernel, by way of a work list that it writes."""
+"""Runs packed sequences whose lengths only the device knows on a fused kernel, by way of a work list that it writes."""
 
 from vkattn.core.launch import launch, specialize
 from vkattn.core.tensor import Tensor
@@ -30,19 +30,15 @@ class _Part:
     def __init__(self, call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece], lengths: range) -> None:
         assert call.packing is not None
         self.call, self.packing, self.tiling, self.pieces, self.lengths = call, call.packing, tiling, pieces, lengths
-        self.items, self.heads, self.queries, self.value_dim = call.out.shape
+        _, self.heads, self.queries, self.value_dim = call.out.shape
         self.sequences = self.packing.sequences
-        if self.packing.q_starts is None:  # a cut shortens every item, and not just the outer two
-            self.sequences, lengths = self.items, range(self.queries, self.queries + 1)
         self.kv_heads = call.k.shape[1]
         self.slices = ceil_div(self.value_dim, tiling.columns)
         self.reach = costs.keys_in_reach(call, tiling, pieces[0].keys)
         likely_keys = costs.keys_in_reach(call, tiling, self.packing.likely_keys)
         group = self.heads // self.kv_heads
         sizes = (group, self.kv_heads * self.slices, self.reach, likely_keys, call.keys)
-        self.shape = list_shape(
-            call.device.capabilities, tiling, Batch(self.sequences, self.items * self.queries, lengths, *sizes)
-        )
+        self.shape = list_shape(call.device.capabilities, tiling, Batch(self.sequences, self.queries, lengths, *sizes))
         self.merges = self.shape.most_splits * len(pieces) > 1
         scores = self.kv_heads * self.shape.blocks * tiling.rows * min(self.reach, likely_keys)
         self.work = scores * costs.work_per_score(call, tiling)
@@ -90,12 +86,7 @@ class _Part:
         words = Tensor.empty(call.device, (2 * entries + shape.sequence_words,), INT32)
         q_offsets = call.q_offset if isinstance(call.q_offset, Tensor) else None
         position = call.q_offset if isinstance(call.q_offset, int) else None
-        tables = {
-            "q_starts": packing.q_starts,
-            "key_starts": packing.key_starts,
-            "kv_lens": call.kv_lens,
-            "q_offsets": q_offsets,
-        }
+        tables = {"key_starts": packing.key_starts, "kv_lens": call.kv_lens, "q_offsets": q_offsets}
         push = launchers.window_bounds(call) | {
             "given": sum((given is not None) << bit for bit, given in enumerate((*tables.values(), position))),
             "items": self.sequences,
@@ -119,7 +110,7 @@ class _Part:
             call.device,
             specialize("work_list", {}),
             (1, 1, 1),
-            {"list": words, **tables},
+            {"list": words, "q_starts": packing.q_starts, **tables},
             push,
             loops=_list_loops(shape, self.sequences + 2, merge_entries),
             work=64 * words.size,

@@ -58,7 +58,7 @@ def classifies_mask(call: AttentionCall, tiling: AttentionTiling, keys: int) -> 
 
 def _classifying_threads(call: AttentionCall) -> int:
     limits = call.device.capabilities.limits
-    return min(512, limits.workgroup_invocations, limits.workgroup_size[0]) // _THREADS_PER_ROW * _THREADS_PER_ROW
+    return min(512, limits.threads) // _THREADS_PER_ROW * _THREADS_PER_ROW
 
 
 def _loops_to_classify(call: AttentionCall, tiling: AttentionTiling, keys: int) -> int:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +16,11 @@ from vkattn.core.expressions.program import Program
 from vkattn.core.matrices import matrix_shape
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT16, DType
-from vkattn.ops.attention import costs, fused, listed
-from vkattn.ops.attention.call import AttentionCall, Packing
+from vkattn.ops.attention import fused, listed
+from vkattn.ops.attention.call import AttentionCall
 from vkattn.ops.attention.plan.coopmat import fitted_to_call
 from vkattn.ops.attention.plan.routes import auto_routes, fitting_tilings, has_matrices_for
 from vkattn.ops.attention.plan.tiling import AttentionTiling, Heads, row_class
-from vkattn.ops.attention.plan.work_list import deals_out_keys
 from vkattn.ops.attention.ported import cross, staged
 from vkattn.runtime.device import Device
 
@@ -43,28 +41,13 @@ def run(call: AttentionCall, kernel: str) -> None:
     elif route in ("cross", "cross_image"):
         cross.run_cross(call, route == "cross_image")
     elif call.packing is None:
-        _choose(call, kernel, route, call.q.shape[2], functools.partial(_run_items, call))
+        _choose(call, kernel, route, call.q.shape[2], functools.partial(fused.run_fused, call))
     else:
         lengths = call.packing.lengths
         # Single tokens get a kernel of their own.
         for share in (lengths[1:], lengths[:1]) if route == "auto" and lengths[0] == 1 else (lengths,):
             if share:
                 _choose(call, kernel, route, share[-1], functools.partial(listed.run_listed, call, lengths=share))
-
-
-def _run_items(call: AttentionCall, tiling: AttentionTiling) -> None:
-    items, heads, queries, _ = call.q.shape
-    kv_heads, reach = call.k.shape[1], costs.keys_in_reach(call, tiling, call.keys)
-    may_differ = call.kv_lens is not None and call.mask_mod is None
-    if may_differ and deals_out_keys(
-        call.device.capabilities, tiling, items, kv_heads, queries * heads // kv_heads, reach
-    ):
-        lengths = range(queries, queries + 1)
-        listed.run_listed(
-            replace(call, packing=Packing(None, None, items, queries, lengths, call.keys)), tiling, lengths
-        )
-    else:
-        fused.run_fused(call, tiling)
 
 
 def _choose(call: AttentionCall, kernel: str, route: str, queries: int, run: Callable[[AttentionTiling], None]) -> None:

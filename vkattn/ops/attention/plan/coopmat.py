@@ -239,6 +239,7 @@ def decode_tiling(
         subgroup_size=required_subgroup_size(capabilities),
         uses_matrix_units=True,
         merges_splits=True,
+        deals_splits=True,
     )
 
 

@@ -67,6 +67,7 @@ def decode_tiling(heads: Heads, threads: int, thread_keys: int, rows: int, resid
         own_constants={"THREADS_PER_KEY": threads_per_key},
         loops_per_tile=4,
         resident=resident,
+        deals_splits=True,
     )
 
 

@@ -13,6 +13,7 @@ _FEWEST_DECODE_SPLIT_KEYS = 64  # a few rows have small partial results, so once
 _SPLITS_IN_FLIGHT = 16  # but only as many as merge_by_last.glsl reads at once
 _MOST_DECODE_ROWS = 16
 _FEWEST_PIECE_KEYS = 1024
+_FEWEST_TILES_TO_DEAL = 16  # of an even split: a workgroup is through with fewer before dealing would pay
 _MOST_WAVES = 6  # with more, an idle part of the last does not pay for a merge
 
 
@@ -37,6 +38,21 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
         to_fill = ceil_div(tiles, ceil_div(tiles, to_fill))  # more would not make the longest split shorter
     limits = capabilities.limits
     return max(min(to_fill, most_splits(limits)), fewest_splits(limits, tiling, keys))
+
+
+def dealt_splits(capabilities: Capabilities, tiling: AttentionTiling, items: int, per_split: int, keys: int) -> int:
+    """How many splits to deal out by length among items of up to `keys` keys, or 0 to split all items alike.
+
+    Each split takes `per_split` workgroups. See shaders/ops/attention/dealing.glsl.
+    """
+    limits, tiles = capabilities.limits, ceil_div(keys, tiling.keys)
+    splits = capabilities.compute_units * tiling.resident // per_split
+    if not tiling.deals_splits or items == 1 or splits < 4:
+        return 0
+    even_share = keys // key_splits(capabilities, tiling, items * per_split, keys)
+    pays = even_share >= max(_FEWEST_TILES_TO_DEAL * tiling.keys, 2 * FEWEST_SPLIT_KEYS)
+    fits = loops_of(tiling, keys, 1) + items <= limits.loop_iterations and items * (tiles + 1) * splits < 2**32
+    return splits if pays and fits else 0
 
 
 def blocks_in_full_waves(
@@ -84,8 +100,11 @@ class MergeShape(NamedTuple):
     partials_in_flight: int
 
 
-def merge_shape(limits: Limits, partial_count: int, value_dim: int) -> MergeShape:
-    threads = min(128, limits.workgroup_invocations, limits.workgroup_size[0])
+def merge_shape(limits: Limits, partial_count: int, value_dim: int, *, is_dealt: bool = False) -> MergeShape:
+    """Where splits are dealt, `partial_count` is the most, and many rows have only one."""
+    threads, quads = min(128, limits.threads), ceil_div(value_dim, 4)
     if partial_count <= 8:
-        return MergeShape(1, min(next_power_of_two(ceil_div(value_dim, 4)), 32, threads), 4)
+        return MergeShape(1, min(next_power_of_two(quads), 32, threads), 4)
+    if is_dealt and partial_count <= 128:
+        return MergeShape(4, min(next_power_of_two(quads), threads // 4), 8)
     return MergeShape(threads // 8, 8, 5)

@@ -42,6 +42,7 @@ class AttentionTiling:
     stores_chunks: bool = False  # it writes results 16 bytes at a time where their rows allow it
     finds_values_in_keys: bool = False  # it reads only K where V is a view of K's first columns
     merges_splits: bool = False  # it can do without merge.comp
+    deals_splits: bool = False  # it can give longer items more splits
     takes_score_mod: bool = True
 
     @property
@@ -59,6 +60,5 @@ class AttentionTiling:
         limits = capabilities.limits
         constants = {**self.constants, "HEAD_DIM": heads.head_dim, "VALUE_DIM": heads.value_dim}
         return (
-            self.threads <= min(limits.workgroup_invocations, limits.workgroup_size[0])
-            and load_module(self.shader).shared_bytes(constants) <= limits.shared_bytes
+            self.threads <= limits.threads and load_module(self.shader).shared_bytes(constants) <= limits.shared_bytes
         )

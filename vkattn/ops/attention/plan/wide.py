@@ -37,6 +37,7 @@ def tiling(
         subgroup_size=required_subgroup_size(capabilities),
         uses_matrix_units=True,
         finds_values_in_keys=True,
+        deals_splits=True,
         takes_score_mod=False,
     )
 

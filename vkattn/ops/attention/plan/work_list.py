@@ -3,15 +3,13 @@
 from typing import NamedTuple
 
 from vkattn.integers import ceil_div
-from vkattn.ops.attention.plan.splits import FEWEST_SPLIT_KEYS, fewest_splits, key_splits, most_splits
+from vkattn.ops.attention.plan.splits import FEWEST_SPLIT_KEYS, fewest_splits, most_splits
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.runtime.capabilities import Capabilities
 
 _SEQUENCE_WORDS = 12
 # With this many keys to a query, partial results cost little, and a few rows could hold up a device that is full.
 _KEYS_PER_QUERY = 16
-# A workgroup takes so long over this many keys that the list and its merge are cheap beside it.
-_LONG_SHARE = 8192
 
 
 class Batch(NamedTuple):
@@ -64,12 +62,3 @@ def list_shape(capabilities: Capabilities, tiling: AttentionTiling, batch: Batch
     records = listed_queries * fewest + workgroups * min(longest, ceil_div(tiling.rows, batch.group))
     words = (batch.sequences + 2) * _SEQUENCE_WORDS
     return ListShape(fewest, workgroups, blocks, blocks * fewest + workgroups, listed_queries, records, words)
-
-
-def deals_out_keys(
-    capabilities: Capabilities, tiling: AttentionTiling, items: int, kv_heads: int, rows: int, keys: int
-) -> bool:
-    """Whether items of up to `keys` keys get a work list, lest the longest keep the device waiting."""
-    if items < 4 or rows > tiling.rows or capabilities.compute_units * tiling.resident < 4 * kv_heads:
-        return False
-    return keys // key_splits(capabilities, tiling, items * kv_heads, keys) >= _LONG_SHARE
