@@ -58,6 +58,15 @@ def test_cuts_keep_every_option(make_device, fused, limits):
 
 
 @pytest.mark.once
+def test_one_query_of_one_kv_head_is_cut_along_its_group(make_device):
+    device = make_device(limits={"submission_work": 10_000})
+    with device.profile() as profile:
+        check(device, "decode", *qkv(1, 64, 1, 1, 70), **every_option(1, 64, 1, 70))
+    blocks = [record.constants for record in profile.records if "BLOCK_ROWS" in record.constants]
+    assert blocks and all(each["GROUP"] <= each["BLOCK_ROWS"] for each in blocks)
+
+
+@pytest.mark.once
 @pytest.mark.kompute
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 @pytest.mark.parametrize(

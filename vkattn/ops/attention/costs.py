@@ -97,7 +97,7 @@ def axis_over_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, dem
     items, heads, queries, _ = call.q.shape
 
     def outer_axis(heads: int) -> int:
-        return ITEMS if items > 1 else HEADS if heads > 1 else QUERIES
+        return ITEMS if items > 1 else HEADS if heads > 1 or queries == 1 else QUERIES
 
     too_wide, too_high, too_deep = map(operator.gt, demand.grid, limits.workgroup_count)
     if too_deep:
