@@ -82,6 +82,16 @@ def test_a_pool_that_is_bound_in_pieces(dealing):
 
 
 @pytest.mark.once
+def test_functions_see_the_item_and_not_its_entry(dealing):
+    lengths = LENGTHS["one long"]
+    functions = {
+        "mask_mod": lambda item, head, query, key: (key // 300 + item + head) % 3 != 0,
+        "score_mod": lambda score, item, head, query, key: score + (key + item) % 5,
+    }
+    check_dealt(dealing(), *ragged(lengths), kv_lens=lengths, **functions)
+
+
+@pytest.mark.once
 def test_a_replay_deals_by_the_lengths_that_it_finds(dealing):
     device, (q, k, v) = dealing(), qkv(3, 4, 2, 1, KEYS)
     *arrays, kv_lens = (vkattn.to_device(array, device) for array in (q, k, v, np.int32([1, 1, 1])))

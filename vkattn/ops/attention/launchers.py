@@ -25,7 +25,7 @@ _BIAS_BY_ELEMENT, _BIAS_BY_WORD, _BIAS_BY_VECTOR = range(3)
 
 
 def record_floats(value_dim: int) -> int:
-    """The size of one row's partial result: its accumulator, row_max and row_sum."""
+    """The size of one row's partial result: its accumulator, row_max, row_sum and two words for dealing."""
     return round_up(value_dim, 4) + 4
 
 

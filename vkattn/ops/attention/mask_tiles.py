@@ -46,7 +46,7 @@ NO_TILES = TileLayout(0, 0, 0, 0, 0, 0, 0)
 def classifies_mask(call: AttentionCall, tiling: AttentionTiling, keys: int) -> bool:
     """Whether the call's `mask` is read ahead. That pays where many rows share it, and it varies by query."""
     mask = call.mask
-    if mask is None or call.mask_mod is not None or call.packing is not None:
+    if mask is None or call.mask_mod is not None:
         return False
     _, heads, queries, _ = call.q.shape
     is_shared = heads == 1 or mask.strides[1] == 0
