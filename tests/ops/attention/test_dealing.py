@@ -121,7 +121,15 @@ def test_a_gpu_deals_by_itself(device, dtype, heads, kv_heads, dim):
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("items", "keys", "deals"),
-    [(32, 8000, True), (8, 16_384, True), (3, 131_072, True), (256, 4096, True), (1, 131_072, False), (16, 512, False)],
+    [
+        (32, 8000, True),
+        (8, 16_384, True),
+        (3, 131_072, True),
+        (256, 4096, True),
+        (1, 131_072, False),
+        (16, 512, False),
+        (2000, 1024, False),
+    ],
 )
 def test_which_calls_deal(pretend, items, keys, deals):
     device = pretend(H100)

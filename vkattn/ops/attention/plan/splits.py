@@ -14,6 +14,7 @@ _SPLITS_IN_FLIGHT = 16  # but only as many as merge_by_last.glsl reads at once
 _MOST_DECODE_ROWS = 16
 _FEWEST_PIECE_KEYS = 1024
 _FEWEST_TILES_TO_DEAL = 16  # of an even split: a workgroup is through with fewer before dealing would pay
+_KEYS_PER_LENGTH = 8  # every workgroup reads every item's length, which is cheap beside so many keys
 _MOST_WAVES = 6  # with more, an idle part of the last does not pay for a merge
 
 
@@ -50,7 +51,7 @@ def dealt_splits(capabilities: Capabilities, tiling: AttentionTiling, items: int
     if not tiling.deals_splits or items == 1 or splits < 4:
         return 0
     even_share = keys // key_splits(capabilities, tiling, items * per_split, keys)
-    pays = even_share >= max(_FEWEST_TILES_TO_DEAL * tiling.keys, 2 * FEWEST_SPLIT_KEYS)
+    pays = even_share >= max(_FEWEST_TILES_TO_DEAL * tiling.keys, 2 * FEWEST_SPLIT_KEYS, _KEYS_PER_LENGTH * items)
     fits = loops_of(tiling, keys, 1) + items <= limits.loop_iterations and items * (tiles + 1) * splits < 2**32
     return splits if pays and fits else 0
 
