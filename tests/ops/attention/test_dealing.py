@@ -128,7 +128,7 @@ def test_a_gpu_deals_by_itself(device, dtype, heads, kv_heads, dim):
         (256, 4096, True),
         (1, 131_072, False),
         (16, 512, False),
-        (2000, 1024, False),
+        (500, 1024, False),
     ],
 )
 def test_which_calls_deal(pretend, items, keys, deals):
