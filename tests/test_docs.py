@@ -20,8 +20,14 @@ pytestmark = pytest.mark.once
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
-LAYERS = ("rms_norm", "layer_norm", "rope", "embedding", "sample")
-TENSORS = ("to_device", "empty", "concatenate")
+SIGNATURES = {
+    "api": ("Device",),
+    "attention": ("attention", "attention_varlen", "merge_states"),
+    "cache": ("KVCache",),
+    "layers": ("rms_norm", "layer_norm", "rope", "embedding", "sample"),
+    "linear": ("linear",),
+    "tensors": ("to_device", "empty", "concatenate"),
+}
 OPTIONAL_PACKAGES = ("gguf", "onnx", "torch", "transformers")
 
 
@@ -133,11 +139,9 @@ def test_the_kernels_page_has_every_kernel():
     assert [stem for stem in stems if f"`{stem}" not in read("docs/kernels.md")] == []
 
 
-@pytest.mark.parametrize(
-    "name", ["attention", "attention_varlen", "merge_states", "KVCache", "linear", "Device", *TENSORS, *LAYERS]
-)
-def test_the_api_page_has_the_real_signature(name):
-    page = "docs/layers.md" if name in LAYERS else "docs/tensors.md" if name in TENSORS else "docs/api.md"
+@pytest.mark.parametrize(("topic", "name"), [(topic, name) for topic, names in SIGNATURES.items() for name in names])
+def test_the_manual_has_the_real_signature(topic, name):
+    page = f"docs/{topic}.md"
     written = re.search(rf"[`\n]{name}(\(.+?\))(`|\n```|\n\w)", prose_and_signatures(page), re.S)[1]
     signature = inspect.signature(getattr(vkattn, name))
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
