@@ -236,7 +236,7 @@ def test_the_limits_are_checked_and_peak_memory_is_that_of_one_work(device):
     for job in suite.jobs_of(suite.select_rows(TINY, ["limits"])):
         if job.subject == suite.LIMIT and (job.work.name == "plain read" or device.capabilities.matrix_shapes):
             assert runner.prepare(job.work, TINY)[0].error() < 1e-4
-    for keys in (40960, 4096):
+    for keys in (163_840, 40_960):  # enough to dwarf the 1 MiB through which a GPU's splits merge
         work = Attention(1, 4, 1, 1, keys, 32, timing="peak memory")
         (trial,) = runner.prepare(work, TINY)
         assert work.cost.nbytes <= trial.peak_bytes < 1.5 * work.cost.nbytes

@@ -109,13 +109,18 @@ def test_a_slice_skips_only_keys_that_it_cannot_see(monkeypatch, kernel, queries
 def test_causal_attention_computes_little_more_than_half_the_scores(device, monkeypatch, kernel):
     monkeypatch.setattr(workgroups, "_UNIT_ROWS", 0)  # on a large device, one head is too little to slice
 
-    def blocks(causal):
+    def scores_of(record):
+        """A GPU takes smaller blocks for a slice than for the whole."""
+        tiles = record.constants["THREADS"] * record.constants["TILES_DOWN"] * record.constants["TILES_ACROSS"]
+        return np.prod(record.grid) * tiles * 16
+
+    def scores(causal):
         with device.profile() as profile:
             vkattn.attention(*qkv(1, 1, 1, 1024, 1024, dtype=FP32), causal=causal, kernel=kernel)
         scoring = ("staged_gemm_scores", "qk_cross")
-        return sum(np.prod(record.grid) for record in profile.records if record.kernel.startswith(scoring))
+        return sum(scores_of(record) for record in profile.records if record.kernel.startswith(scoring))
 
-    assert 0.5 < blocks(True) / blocks(False) < 0.65
+    assert scores(False) == 1024**2 and 0.5 < scores(True) / 1024**2 < 0.65
 
 
 @pytest.mark.once

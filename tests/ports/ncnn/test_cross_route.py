@@ -7,12 +7,14 @@ import pytest
 from device_features import needs
 from hypothesis import given
 from hypothesis import strategies as st
+from made_up_devices import DEVICES
 
 import vkattn
 from vkattn import reference
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from vkattn.integers import ceil_div, round_up
 from vkattn.ports.ncnn.plan import SCRATCH_BYTES, CrossProblem, ncnn_packs, plan_cross
+from vkattn.ports.workgroups import score_bytes
 
 LOWEST = np.finfo(np.float32).min
 
@@ -190,11 +192,11 @@ def test_more_keys_than_an_image_is_wide_are_refused(device):
     sizes=st.tuples(*(st.integers(1, most) for most in (100_000, 9, 9, 100_000, 100_000, 576, 576))),
     buffer_range=st.sampled_from([2**16, 2**27, 2**32 - 1]),
     side=st.sampled_from([None, 256, 16_384]),
+    capabilities=st.sampled_from(DEVICES),
 )
-def test_no_piece_exceeds_a_limit(sizes, buffer_range, side):
+def test_no_piece_exceeds_a_limit(sizes, buffer_range, side, capabilities):
     batch, kv_heads, group, *rest = sizes
     problem = CrossProblem(batch, kv_heads * group, group, *rest)
-    capabilities = vkattn.default_device().capabilities
     limits = dataclasses.replace(capabilities.limits, buffer_range=buffer_range, workgroup_count=(65_535,) * 3)
     packs, keys, depth = ncnn_packs(problem), problem.kv_len, max(problem.head_dim, problem.value_dim)
     try:
@@ -207,7 +209,7 @@ def test_no_piece_exceeds_a_limit(sizes, buffer_range, side):
     assert piece.heads % group == 0 or group % piece.heads == 0
     assert piece.items == 1 or piece.heads == problem.heads
     assert max(matrices, rows) <= 65_535
-    assert 4 * matrices * piece.queries * keys <= min(SCRATCH_BYTES, limits.binding_reach)
+    assert 4 * matrices * piece.queries * keys <= min(score_bytes(capabilities, SCRATCH_BYTES), limits.binding_reach)
     assert 4 * matrices * depth * max(piece.queries, keys) <= limits.binding_reach
     heights = (rows, ceil_div(problem.head_dim, packs.depth), ceil_div(problem.value_dim, packs.values))
     assert side is None or max(piece.queries, keys, matrices * max(heights)) <= side
