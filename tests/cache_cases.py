@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from attention_cases import BF16, FP16, FP32, assert_close, normal
+from attention_cases import BF16, FP16, FP32, assert_close, is_software, normal
 
 import vkattn
 from vkattn import reference
@@ -34,11 +34,11 @@ def reference_key(k):
     return np.clip(FP32.type(0), first[..., :1, :], first[..., -1:, :])
 
 
-def keys_as_stored(k, dtype, reference=None):
+def keys_as_stored(k, dtype, reference=None, operands=FP32):
     if dtype in STORED or not k.size:
         return as_stored(k, dtype)
     reference = reference_key(k) if reference is None else reference
-    return as_stored(k - reference, dtype) + reference
+    return as_stored(k - reference, dtype).astype(operands) + reference
 
 
 class Modelled:
@@ -89,19 +89,28 @@ class Modelled:
         self.items = [self.items[index] for index in indices]
         self._references = [self._references[index] for index in indices]
 
-    def expected(self, q, causal=True):
-        """(result, lse), each item on its own."""
-        keys = [keys_as_stored(k, self.cache.dtype, self._references[i]) for i, (k, _) in enumerate(self.items)]
+    def expected(self, q, causal=True, operands=FP32):
+        """(result, lse), each item on its own. Dequantized keys and values are rounded to `operands`."""
+        dtype = self.cache.dtype
+        keys = [keys_as_stored(k, dtype, self._references[i], operands) for i, (k, _) in enumerate(self.items)]
+        values = [v.astype(operands).astype(FP32) for _, v in self.items]
         alone = [
             reference.attention(q[item, None], keys[item][None], v[None], causal=causal, return_lse=True)
-            for item, (_, v) in enumerate(self.items)
+            for item, v in enumerate(values)
         ]
         return [np.concatenate(parts) for parts in zip(*alone, strict=True)]
+
+    def _operands(self, dtype, options):
+        """A GPU's matrix units take dequantized keys and values as fp16, so those are its inputs."""
+        device = self.cache.device
+        on_matrices = not is_software(device) and device.capabilities.matrices_pay_in_attention
+        on_matrices = on_matrices and device.capabilities.matrix_shapes and options.get("kernel") != "portable"
+        return FP16 if on_matrices and dtype == FP16 and self.cache.dtype in QUANTIZED else FP32
 
     def check(self, queries=1, dtype=FP16, **options):
         q = self.queries(queries, dtype)
         got, lse = self.cache.attend(q, return_lse=True, **options)
-        want, want_lse = self.expected(q, options.get("causal", True))
+        want, want_lse = self.expected(q, options.get("causal", True), self._operands(dtype, options))
         assert got.dtype == dtype
         for item in range(len(q)):
             assert_close(got[item], want[item])
