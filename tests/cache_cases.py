@@ -89,9 +89,9 @@ class Modelled:
         self.items = [self.items[index] for index in indices]
         self._references = [self._references[index] for index in indices]
 
-    def expected(self, q, causal=True, operands=FP32):
-        """(result, lse), each item on its own. Dequantized keys and values are rounded to `operands`."""
-        dtype = self.cache.dtype
+    def expected(self, q, causal=True, kernel="auto"):
+        """(result, lse), each item on its own."""
+        dtype, operands = self.cache.dtype, self._operands(q.dtype, kernel)
         keys = [keys_as_stored(k, dtype, self._references[i], operands) for i, (k, _) in enumerate(self.items)]
         values = [v.astype(operands).astype(FP32) for _, v in self.items]
         alone = [
@@ -100,17 +100,17 @@ class Modelled:
         ]
         return [np.concatenate(parts) for parts in zip(*alone, strict=True)]
 
-    def _operands(self, dtype, options):
+    def _operands(self, dtype, kernel):
         """A GPU's matrix units take dequantized keys and values as fp16, so those are its inputs."""
         device = self.cache.device
         on_matrices = not is_software(device) and device.capabilities.matrices_pay_in_attention
-        on_matrices = on_matrices and device.capabilities.matrix_shapes and options.get("kernel") != "portable"
+        on_matrices = on_matrices and device.capabilities.matrix_shapes and kernel != "portable"
         return FP16 if on_matrices and dtype == FP16 and self.cache.dtype in QUANTIZED else FP32
 
     def check(self, queries=1, dtype=FP16, **options):
         q = self.queries(queries, dtype)
         got, lse = self.cache.attend(q, return_lse=True, **options)
-        want, want_lse = self.expected(q, options.get("causal", True), self._operands(dtype, options))
+        want, want_lse = self.expected(q, options.get("causal", True), options.get("kernel", "auto"))
         assert got.dtype == dtype
         for item in range(len(q)):
             assert_close(got[item], want[item])

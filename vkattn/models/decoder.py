@@ -87,7 +87,7 @@ class Layer:
         products = (*self.qkv, self.output, *self.gate_up, self.down)
         return self.window, *((product.weight.format, product.sizes) for product in products)
 
-    def attend(
+    def self_attention(
         self, x: vkattn.Tensor, cache: vkattn.KVCache, index: int, first: vkattn.Tensor, keys: int
     ) -> vkattn.Tensor:
         """Store the keys and values of x [B,T,width], whose positions start at `first`, and give the heads' results."""
@@ -180,7 +180,7 @@ class Decoder:
         if self.config.architecture.scales_embeddings:
             x = x * self.config.width**0.5
         for index, layer in enumerate(self.layers):
-            attended = layer.attend(x, cache, index, first, keys or cache.capacity)
+            attended = layer.self_attention(x, cache, index, first, keys or cache.capacity)
             if rows is not None and layer is self.layers[-1]:
                 x, attended = _pick(x, rows), _pick(attended, rows)
             x = layer.add_attended(x, attended)

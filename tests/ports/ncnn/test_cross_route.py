@@ -14,7 +14,6 @@ from vkattn import reference
 from vkattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from vkattn.integers import ceil_div, round_up
 from vkattn.ports.ncnn.plan import SCRATCH_BYTES, CrossProblem, ncnn_packs, plan_cross
-from vkattn.ports.workgroups import score_bytes
 
 LOWEST = np.finfo(np.float32).min
 
@@ -209,7 +208,8 @@ def test_no_piece_exceeds_a_limit(sizes, buffer_range, side, capabilities):
     assert piece.heads % group == 0 or group % piece.heads == 0
     assert piece.items == 1 or piece.heads == problem.heads
     assert max(matrices, rows) <= 65_535
-    assert 4 * matrices * piece.queries * keys <= min(score_bytes(capabilities, SCRATCH_BYTES), limits.binding_reach)
+    scratch = max(SCRATCH_BYTES, capabilities.compute_units * 2**20 * (capabilities.type == "discrete"))
+    assert 4 * matrices * piece.queries * keys <= min(scratch, limits.binding_reach)
     assert 4 * matrices * depth * max(piece.queries, keys) <= limits.binding_reach
     heights = (rows, ceil_div(problem.head_dim, packs.depth), ceil_div(problem.value_dim, packs.values))
     assert side is None or max(piece.queries, keys, matrices * max(heights)) <= side

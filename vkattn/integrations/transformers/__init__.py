@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from vkattn import ArgumentTypeError, Device, DeviceInfo
-from vkattn.integrations.transformers._attention import Settings, attend
+from vkattn.integrations.transformers._attention import Settings, attention_forward
 from vkattn.integrations.transformers._cache import DeviceCache
 from vkattn.integrations.transformers._masks import make_mask
 from vkattn.integrations.transformers._models import explain_closed_tables
@@ -37,7 +37,7 @@ def register(
     if not isinstance(bool_masks_hide, bool):
         raise ArgumentTypeError(f"bool_masks_hide is {bool_masks_hide!r}; pass True or False")
     settings = Settings(device, kernel, ignored, bool_masks_hide)
-    AttentionInterface.register(name, functools.partial(attend, settings))
+    AttentionInterface.register(name, functools.partial(attention_forward, settings))
     # An implementation with no mask function is given no mask, not even for padding.
     AttentionMaskInterface.register(name, make_mask)
     explain_closed_tables(name)

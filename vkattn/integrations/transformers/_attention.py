@@ -44,7 +44,7 @@ class Settings(NamedTuple):
 
 
 @torch.compiler.disable
-def attend(
+def attention_forward(
     settings: Settings,
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -120,7 +120,7 @@ def attend(
 
     def compute() -> torch.Tensor:
         if packed is not None:
-            return packed.attend(q, *operands, **options)
+            return packed.run_varlen(q, *operands, **options)
         run: Callable[..., torch.Tensor] = attention if cache is None else cache.attend
         if sinks is not None and sink_per_query:
             # One for each query, [B,H,Lq,1]: that is one more set of keys, with the sink as its LSE and no value.

@@ -21,7 +21,7 @@ class Sequences(NamedTuple):
     left: int | None = None
     right: int | None = None
 
-    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
+    def run_varlen(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
         """All are [B,L,H,·]."""
         if self.left is not None or self.right:
             options["window"] = (self.left, self.right or None)

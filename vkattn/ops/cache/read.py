@@ -99,12 +99,12 @@ def _attend_by_mailbox(
     if not host.stage((layer, stored.keys, signature, *constants, *terms), (q, *terms.values()), result):
         return None
 
-    def attend(*tensors: Tensor) -> None:
+    def dispatch(*tensors: Tensor) -> None:
         q, *others, out = tensors
         named = dict(zip(terms, others, strict=True))
         prepared.call(device, _attend_in_mailbox, stored, q, out, causal, layout, kernel, **named, **constants)
 
-    host.run(attend)
+    host.run(dispatch)
     return host.result()
 
 

@@ -70,7 +70,7 @@ def sample_rows(
 
 
 def _cutoffs(
-    logits: Tensor, tiling: plan.Tiling, top_k: int | None, top_p: float | None, push: dict[str, Scalar]
+    logits: Tensor, tiling: plan.SamplingTiling, top_k: int | None, top_p: float | None, push: dict[str, Scalar]
 ) -> Tensor:
     """Each row's lowest rank that may be drawn."""
     device, (rows, vocabulary) = logits.device, logits.shape

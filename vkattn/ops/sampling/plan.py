@@ -16,7 +16,7 @@ _MOST_COPIES = 8
 _CANDIDATE_BYTES = 16  # at most, in shared memory
 
 
-class Tiling(NamedTuple):
+class SamplingTiling(NamedTuple):
     draw_threads: int
     shares: int  # workgroups that draw from one row; at most `draw_threads`
     buckets: int
@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
     copies: int  # of the histogram
 
 
-def tiling(limits: Limits, vocabulary: int) -> Tiling:
+def tiling(limits: Limits, vocabulary: int) -> SamplingTiling:
     most_threads = previous_power_of_two(limits.threads)
     wanted = max(next_power_of_two(ceil_div(vocabulary, 2)), _FEWEST_THREADS)
     draw_threads = min(
@@ -37,4 +37,6 @@ def tiling(limits: Limits, vocabulary: int) -> Tiling:
     buckets = min(wanted, _MOST_BUCKETS, _MOST_OWN_BUCKETS * most_threads, words // 2)
     threads = min(buckets, most_threads)
     copies = max(min(_MOST_COPIES, words // 4 // BINS, threads // _FEWEST_THREADS), 1)
-    return Tiling(draw_threads, shares, buckets, min(threads, _SUMMARY_THREADS), min(threads, _CUTOFF_THREADS), copies)
+    return SamplingTiling(
+        draw_threads, shares, buckets, min(threads, _SUMMARY_THREADS), min(threads, _CUTOFF_THREADS), copies
+    )

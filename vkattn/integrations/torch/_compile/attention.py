@@ -27,7 +27,7 @@ from vkattn.integrations.torch._compile.nodes import (
     source,
     spec,
 )
-from vkattn.integrations.torch._compile.operators import attend
+from vkattn.integrations.torch._compile.operators import fused_attention
 from vkattn.ops.attention.shapes import MOST_HEAD_DIM
 
 _POWERS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
@@ -228,7 +228,7 @@ def _attend(
     keys, values = _without_repeated_heads(k), _without_repeated_heads(v)
     if keys and values and spec(keys).shape[:-1] == spec(values).shape[:-1]:
         k, v = keys, values
-    new = insert(old, attend, (q, k, v, mask, causal), result, scales=scales, softcap=softcap)
+    new = insert(old, fused_attention, (q, k, v, mask, causal), result, scales=scales, softcap=softcap)
     new.meta["constant"] = False
     folded = new if result.shape == spec(old).shape else reshaped(old, new, spec(old).shape)
     folded.meta["spec"] = spec(old)

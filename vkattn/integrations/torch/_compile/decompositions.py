@@ -92,14 +92,14 @@ def _encoder_layer(
     first_norm, second_norm, up, down = (rest[start : start + 2] for start in (3, 5, 7, 9))
     mask, mask_type = (*rest[11:], None, None)[:2]
 
-    def attend(x: Any) -> Any:
+    def self_attention(x: Any) -> Any:
         projections = (qkv_weight, qkv_bias, out_weight, out_bias)
         return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
 
     def feed_forward(x: Any) -> Any:
         return functional.linear((functional.gelu if use_gelu else functional.relu)(functional.linear(x, *up)), *down)
 
-    for block, norm in ((attend, first_norm), (feed_forward, second_norm)):
+    for block, norm in ((self_attention, first_norm), (feed_forward, second_norm)):
         if norm_first:
             x = x + block(functional.layer_norm(x, [width], *norm, eps))
         else:

@@ -116,7 +116,7 @@ def _along(x: Tensor, axis: int, index: int | slice) -> Tensor:
     return x[(*[slice(None)] * (axis % x.ndim), index)]
 
 
-def attend(
+def fused_attention(
     result: Result,
     q: Tensor,
     k: Tensor,
@@ -249,7 +249,7 @@ REDUCTIONS = {
 LAYERS: set[Callable[..., Any]] = {
     project,
     convolve,
-    attend,
+    fused_attention,
     normalize,
     normalize_groups,
     normalize_rms,
