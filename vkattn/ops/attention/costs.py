@@ -49,20 +49,25 @@ def queries_in_full_waves(call: AttentionCall, tiling: AttentionTiling) -> int:
     return min(kept * tiling.rows * kv_heads // heads, queries)
 
 
-def splits_to_deal(call: AttentionCall, tiling: AttentionTiling) -> int:
-    """0 where all items are split alike."""
-    if call.kv_lens is None:
-        return 0
-    items, heads, queries, value_dim = call.out.shape
+def _workgroups_per_split(call: AttentionCall, tiling: AttentionTiling) -> int:
+    """Of one item."""
+    _, heads, queries, value_dim = call.out.shape
     kv_heads = call.k.shape[1]
-    per_split = kv_heads * ceil_div(queries * heads // kv_heads, tiling.rows) * ceil_div(value_dim, tiling.columns)
-    return dealt_splits(call.device.capabilities, tiling, items, per_split, keys_in_reach(call, tiling, call.keys))
+    return kv_heads * ceil_div(queries * heads // kv_heads, tiling.rows) * ceil_div(value_dim, tiling.columns)
+
+
+def deal(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> tuple[int, list[KeyPiece]]:
+    """How many splits to deal out by length, and the pieces with the splits that every item then has."""
+    if call.kv_lens is None:
+        return 0, pieces
+    items, per_split = call.q.shape[0], _workgroups_per_split(call, tiling)
+    dealt = dealt_splits(call.device.capabilities, tiling, items, per_split, keys_in_reach(call, tiling, call.keys))
+    return dealt, [piece._replace(splits=1) for piece in pieces] if dealt else pieces
 
 
 def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
     capabilities = call.device.capabilities
     k, v, keys = call.k, call.v, call.keys
-    items, heads, queries, _ = call.q.shape
     pools = [(0, 0)]
     key_bytes = 4  # of a mask
     if call.block_table is None:
@@ -72,11 +77,11 @@ def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
         step = max(1, capabilities.limits.binding_reach // page_bytes)
         pools = list(spans(k.shape[0], step))
     step = keys_per_dispatch(capabilities.limits, tiling, key_bytes, tiling.rows * work_per_score(call, tiling))
-    blocks = ceil_div(queries * heads // k.shape[1], tiling.rows) * ceil_div(call.out.shape[3], tiling.columns)
+    workgroups = call.q.shape[0] * _workgroups_per_split(call, tiling)
     pieces = []
     for first in range(0, max(keys, 1), step):
         count = min(step, keys - first)
-        splits = key_splits(capabilities, tiling, items * k.shape[1] * blocks, keys_in_reach(call, tiling, count))
+        splits = key_splits(capabilities, tiling, workgroups, keys_in_reach(call, tiling, count))
         pieces += [KeyPiece(first, count, splits, *pool) for pool in pools]
     return pieces
 
@@ -96,7 +101,7 @@ def axis_over_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, dem
     most_scratch_bytes = min(_MOST_SCRATCH_BYTES, limits.binding_reach)
     items, heads, queries, _ = call.q.shape
 
-    def outer_axis(heads: int) -> int:
+    def outer_axis(items: int, heads: int) -> int:
         return ITEMS if items > 1 else HEADS if heads > 1 or queries == 1 else QUERIES
 
     too_wide, too_high, too_deep = map(operator.gt, demand.grid, limits.workgroup_count)
@@ -107,10 +112,10 @@ def axis_over_limit(call: AttentionCall, tiling: AttentionTiling, keys: int, dem
     if too_wide:
         return QUERIES if queries > 1 else HEADS
     if demand.partial_bytes > most_scratch_bytes:
-        return outer_axis(heads)
+        return outer_axis(items, heads)
     if demand.work > limits.submission_work and items * call.k.shape[1] * demand.blocks > 1:
-        return outer_axis(call.k.shape[1])
+        return outer_axis(items, call.k.shape[1])
     layout = tile_layout(call, tiling, keys, demand.blocks)
     if 4 * layout.words > most_scratch_bytes:
-        return ITEMS if layout.items > 1 else HEADS if layout.kv_heads > 1 or queries == 1 else QUERIES
+        return outer_axis(layout.items, layout.kv_heads)
     return None

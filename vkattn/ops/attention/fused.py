@@ -1,7 +1,5 @@
 """Runs an attention call on a fused kernel, in as many dispatches as the device's limits ask for."""
 
-from typing import NamedTuple
-
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, round_up
@@ -9,7 +7,7 @@ from vkattn.ops.attention import costs, launchers
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.ops.attention.cutting import cut, cut_queries
 from vkattn.ops.attention.exchange import exchange_for
-from vkattn.ops.attention.plan.splits import MergeShape, loops_of, merge_shape
+from vkattn.ops.attention.plan.splits import loops_of, merge_shape
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 
 
@@ -40,59 +38,44 @@ def _work_per_key(call: AttentionCall, tiling: AttentionTiling) -> int:
     return items * kv_heads * round_up(queries * heads // kv_heads, tiling.rows) * costs.work_per_score(call, tiling)
 
 
-class _Partials(NamedTuple):
-    """The partial results of a call, as an array [entries, heads, queries, records]."""
-
-    entries: int  # the items, and behind them any splits that are dealt out
-    splits: list[int]  # of each piece, in one entry
-    merging: MergeShape
-
-    @property
-    def records(self) -> int:
-        return sum(self.splits)
-
-
-def _partials(call: AttentionCall, pieces: list[KeyPiece], dealt: int) -> _Partials:
-    items, _, _, value_dim = call.out.shape
-    splits = [1 if dealt else piece.splits for piece in pieces]
-    merging = merge_shape(call.device.capabilities.limits, sum(splits) * max(dealt, 1), value_dim, is_dealt=dealt > 0)
-    return _Partials(items + dealt, splits, merging)
-
-
 def _demand(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> costs.Demand:
     items, heads, queries, value_dim = call.out.shape
-    kv_heads, partials = call.k.shape[1], _partials(call, pieces, costs.splits_to_deal(call, tiling))
+    dealt, pieces = costs.deal(call, tiling, pieces)
+    kv_heads, partial_count = call.k.shape[1], sum(piece.splits for piece in pieces)
     blocks = ceil_div(queries * heads // kv_heads, tiling.rows)
-    across = blocks * ceil_div(value_dim, tiling.columns) * max(partials.splits)
+    across = blocks * ceil_div(value_dim, tiling.columns) * max(piece.splits for piece in pieces)
     work = _work_per_key(call, tiling) * costs.keys_in_reach(call, tiling, pieces[0].keys)
-    if partials.entries * partials.records == items:
+    if partial_count == 1 and not dealt:
         return costs.Demand((across, kv_heads, items), 0, work, blocks)
-    across = max(across, queries * ceil_div(value_dim, 4 * partials.merging.quads))
-    partial_bytes = partials.entries * heads * queries * partials.records * launchers.record_floats(value_dim) * 4
-    return costs.Demand((across, heads, partials.entries), partial_bytes, work, blocks)
+    merging = merge_shape(call.device.capabilities.limits, partial_count, value_dim, dealt)
+    across = max(across, queries * ceil_div(value_dim, 4 * merging.quads))
+    partial_bytes = (items + dealt) * heads * queries * partial_count * launchers.record_floats(value_dim) * 4
+    return costs.Demand((across, heads, items + dealt), partial_bytes, work, blocks)
 
 
 def _run_part(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> None:
     items, heads, queries, value_dim = call.out.shape
-    dealt = costs.splits_to_deal(call, tiling)
-    layout, record = _partials(call, pieces, dealt), launchers.record_floats(value_dim)
+    dealt, pieces = costs.deal(call, tiling, pieces)
+    partial_count = sum(piece.splits for piece in pieces)
+    record = launchers.record_floats(value_dim)
     work_per_key = _work_per_key(call, tiling)
-    exchange, partials = None if dealt else exchange_for(call, tiling, pieces), None
-    if layout.entries * layout.records > items and exchange is None:
-        partials = Tensor.empty(call.device, (layout.entries, heads, queries, layout.records * record), FLOAT32)
+    exchange, partials = exchange_for(call, tiling, pieces), None
+    if (partial_count > 1 or dealt) and exchange is None:
+        partials = Tensor.empty(call.device, (items + dealt, heads, queries, partial_count * record), FLOAT32)
     first = 0
-    for piece, splits in zip(pieces, layout.splits, strict=True):
+    for piece in pieces:
         reach = costs.keys_in_reach(call, tiling, piece.keys)
         launchers.launch_fused(
             call,
             tiling,
             piece,
-            None if partials is None else partials.narrow(3, first * record, splits * record),
-            loops=loops_of(tiling, reach, splits) + (items if dealt else 0),
+            None if partials is None else partials.narrow(3, first * record, piece.splits * record),
+            loops=loops_of(tiling, reach, piece.splits) + (items if dealt else 0),
             work=work_per_key * reach,
             exchange=exchange,
             dealt_splits=dealt,
         )
-        first += splits
+        first += piece.splits
     if partials is not None:
-        launchers.launch_merge(partials, call.out, call.lse, layout.merging, sinks=call.sinks, dealt_splits=dealt)
+        merging = merge_shape(call.device.capabilities.limits, partial_count, value_dim, dealt)
+        launchers.launch_merge(partials, call.out, call.lse, merging, sinks=call.sinks, dealt_splits=dealt)

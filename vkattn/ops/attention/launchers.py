@@ -174,7 +174,7 @@ def launch_fused(
     elif (plain := PLAIN.get(shader)) and plain.baked.items() <= constants.items():
         shader = plain.name
         constants = {name: value for name, value in constants.items() if name not in plain.baked}
-    entries = ceil_div(queries * group, tiling.rows) * (1 if dealt_splits else piece.splits)
+    entries = ceil_div(queries * group, tiling.rows) * piece.splits
     if work_list is not None:
         entries, items = work_list.shape.block_entries, 1
     groups = (entries * ceil_div(value_dim, tiling.columns), k.shape[1], items + dealt_splits)

@@ -31,14 +31,15 @@ class _Part:
         assert call.packing is not None
         self.call, self.packing, self.tiling, self.pieces, self.lengths = call, call.packing, tiling, pieces, lengths
         _, self.heads, self.queries, self.value_dim = call.out.shape
-        self.sequences = self.packing.sequences
         self.kv_heads = call.k.shape[1]
         self.slices = ceil_div(self.value_dim, tiling.columns)
         self.reach = costs.keys_in_reach(call, tiling, pieces[0].keys)
         likely_keys = costs.keys_in_reach(call, tiling, self.packing.likely_keys)
         group = self.heads // self.kv_heads
         sizes = (group, self.kv_heads * self.slices, self.reach, likely_keys, call.keys)
-        self.shape = list_shape(call.device.capabilities, tiling, Batch(self.sequences, self.queries, lengths, *sizes))
+        self.shape = list_shape(
+            call.device.capabilities, tiling, Batch(self.packing.sequences, self.queries, lengths, *sizes)
+        )
         self.merges = self.shape.most_splits * len(pieces) > 1
         scores = self.kv_heads * self.shape.blocks * tiling.rows * min(self.reach, likely_keys)
         self.work = scores * costs.work_per_score(call, tiling)
@@ -89,7 +90,7 @@ class _Part:
         tables = {"key_starts": packing.key_starts, "kv_lens": call.kv_lens, "q_offsets": q_offsets}
         push = launchers.window_bounds(call) | {
             "given": sum((given is not None) << bit for bit, given in enumerate((*tables.values(), position))),
-            "items": self.sequences,
+            "items": self.packing.sequences,
             "all_queries": packing.queries,
             "all_keys": call.keys,
             "first_query": call.origin[QUERIES],
@@ -112,7 +113,7 @@ class _Part:
             (1, 1, 1),
             {"list": words, "q_starts": packing.q_starts, **tables},
             push,
-            loops=_list_loops(shape, self.sequences + 2, merge_entries),
+            loops=_list_loops(shape, self.packing.sequences + 2, merge_entries),
             work=64 * words.size,
         )
         return words

@@ -101,11 +101,12 @@ class MergeShape(NamedTuple):
     partials_in_flight: int
 
 
-def merge_shape(limits: Limits, partial_count: int, value_dim: int, *, is_dealt: bool = False) -> MergeShape:
-    """Where splits are dealt, `partial_count` is the most, and many rows have only one."""
+def merge_shape(limits: Limits, partial_count: int, value_dim: int, dealt: int = 0) -> MergeShape:
+    """With `dealt` splits, a row may have so many times `partial_count`, though many have no more than that."""
+    partial_count *= max(dealt, 1)
     threads, quads = min(128, limits.threads), ceil_div(value_dim, 4)
     if partial_count <= 8:
         return MergeShape(1, min(next_power_of_two(quads), 32, threads), 4)
-    if is_dealt and partial_count <= 128:
+    if dealt and partial_count <= 128:
         return MergeShape(4, min(next_power_of_two(quads), threads // 4), 8)
     return MergeShape(threads // 8, 8, 5)
