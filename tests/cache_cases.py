@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from attention_cases import BF16, FP16, FP32, assert_close, is_software, normal
+from attention_cases import BF16, FP16, FP32, assert_close, dtypes_of, is_software, normal
 
 import vkattn
 from vkattn import reference
@@ -103,9 +103,9 @@ class Modelled:
     def _operands(self, dtype, kernel):
         """A GPU's matrix units take dequantized keys and values as fp16, so those are its inputs."""
         device = self.cache.device
-        on_matrices = not is_software(device) and device.capabilities.matrices_pay_in_attention
-        on_matrices = on_matrices and device.capabilities.matrix_shapes and kernel != "portable"
-        return FP16 if on_matrices and dtype == FP16 and self.cache.dtype in QUANTIZED else FP32
+        on_matrices = not is_software(device) and device.capabilities.matrices_pay_in_attention and kernel != "portable"
+        is_rounded = on_matrices and dtype == FP16 and FP16 in dtypes_of(device, "coopmat")
+        return FP16 if is_rounded and self.cache.dtype in QUANTIZED else FP32
 
     def check(self, queries=1, dtype=FP16, **options):
         q = self.queries(queries, dtype)

@@ -1,5 +1,7 @@
 """Decode with `kv_lens`, where longer items get more splits."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from attention_cases import FP16, FP32, assert_close, check, every_option, normal, once, paged, qkv
@@ -38,6 +40,10 @@ def dealing(monkeypatch, make_device):
         return device
 
     return open_device
+
+
+def deals(profile):
+    return any(record.constants.get("DEALT_SPLITS") for record in profile.records)
 
 
 def check_dealt(device, q, k, v, **options):
@@ -103,6 +109,32 @@ def test_a_replay_deals_by_the_lengths_that_it_finds(dealing):
         assert_close(out.numpy(), reference.attention(q, k, v, kv_lens=np.clip(lengths, 0, KEYS)))
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("limits", [{}, {"workgroup_count": (40, 99, 99)}], ids=str)
+def test_attention_deals_out_the_keys_of_ragged_items(make_device, monkeypatch, limits):
+    device, kv_lens = make_device(limits=limits), [30, 17_000, 0, 700, 1, 9, 9, 9]
+    monkeypatch.setattr(device, "capabilities", dataclasses.replace(device.capabilities, compute_units=2))
+    q, k, v = qkv(8, 2, 1, 2, 17_000)
+    options = {"kv_lens": kv_lens, "causal": True, "sinks": normal(2), "bias": normal(8, 2, 2, 17_000)}
+    with device.profile() as profile:
+        got, lse = vkattn.attention(q, k, v, **options, return_lse=True, device=device)
+    want, want_lse = reference.attention(q, k, v, **options, return_lse=True)
+    assert_close(got, want)
+    np.testing.assert_allclose(lse, want_lse, rtol=1e-5, atol=2e-5)
+    assert deals(profile)
+
+
+@pytest.mark.once
+def test_ragged_items_that_are_cut_along_their_queries(make_device, monkeypatch):
+    device, kv_lens = make_device(limits={"buffer_range": 131072}), [30, 17_000, 0, 700, *range(1, 37)]
+    monkeypatch.setattr(device, "capabilities", dataclasses.replace(device.capabilities, compute_units=4))
+    q = normal(40, 1, 4, 8, dtype=FP16)
+    k, v = (np.broadcast_to(array, (40, 1, 17_000, 8)) for array in qkv(1, 1, 1, 4, 17_000)[1:])
+    with device.profile() as profile:
+        check(device, "decode", q, k, v, kv_lens=kv_lens, bias=normal(4, 17_000))
+    assert deals(profile)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [FP16, FP32])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (16, 1, 576)])
@@ -112,7 +144,7 @@ def test_a_gpu_deals_by_itself(device, dtype, heads, kv_heads, dim):
     k, v, table = paged(*qkv(1, kv_heads, kv_heads, 1, 20_000, dim, dtype=dtype)[1:], 16)
     with device.profile() as profile:
         got = vkattn.attention(q, k, v, kv_lens=lengths, block_table=np.repeat(table, 32, 0))
-    assert any(record.constants.get("DEALT_SPLITS") for record in profile.records)
+    assert deals(profile)
     for item in (0, 1, 31):
         want = reference.attention(q[item, None], k, v, kv_lens=[lengths[item]], block_table=table)
         assert_close(got[item, None], want)
@@ -120,7 +152,7 @@ def test_a_gpu_deals_by_itself(device, dtype, heads, kv_heads, dim):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("items", "keys", "deals"),
+    ("items", "keys", "is_dealt"),
     [
         (32, 8000, True),
         (8, 16_384, True),
@@ -131,8 +163,8 @@ def test_a_gpu_deals_by_itself(device, dtype, heads, kv_heads, dim):
         (500, 1024, False),
     ],
 )
-def test_which_calls_deal(pretend, items, keys, deals):
+def test_which_calls_deal(pretend, items, keys, is_dealt):
     device = pretend(H100)
     q, k = (vkattn.empty((items, *shape, 128), FP16, device) for shape in ((32, 1), (8, keys)))
     vkattn.attention(q, k, k, kv_lens=[keys] * items)
-    assert any(dict(kernel.constants).get("DEALT_SPLITS") for kernel in device.dispatcher.kernels) == deals
+    assert any(dict(kernel.constants).get("DEALT_SPLITS") for kernel in device.dispatcher.kernels) == is_dealt
