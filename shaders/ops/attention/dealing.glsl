@@ -3,9 +3,9 @@
 //
 // The grid's last axis counts entries: the first split of each item, and then DEALT_SPLITS more. Lay the tiles of all
 // items end to end, and space those further entries evenly along them: each item may use the ones that fall on it.
-// The including shader declares DEALT_SPLITS. The host sees to it that all the tiles times that fit 32 bits.
+// The including shader declares DEALT_SPLITS, and FEWEST_DEALT_TILES, under which a split does not pay for its partial
+// result. The host sees to it that all the tiles times DEALT_SPLITS fit 32 bits.
 
-const uint FEWEST_DEALT_TILES = CEIL_DIV(256, TILE_KEYS);  // a shorter split does not pay for its partial result
 const uint RUNS = 16;
 shared uint run_tiles[RUNS];  // of each run of adjacent items
 
@@ -16,7 +16,7 @@ uint tiles_of_item(uint index) {
 
 // merge.comp finds an item's other splits by these two words of its first.
 void store_deal(uint splits, uint second_entry) {
-    uint first = (CEIL_DIV(p.rows, BLOCK_ROWS) - 1 - gl_WorkGroupID.x / SLICES) * BLOCK_ROWS;
+    uint first = block_of_entry(gl_WorkGroupID.x / SLICES) * BLOCK_ROWS;
     for (uint r = first + gl_LocalInvocationID.x; r < min(first + BLOCK_ROWS, p.rows); r += THREADS) {
         uint start = row_start(Row(item, kv_head * GROUP + r % GROUP, r / GROUP));
         result[start + RECORD_VALUES + 2] = splits;

@@ -3,8 +3,9 @@
 // each read. Q and the accumulators stay in registers; only partial dot products and P pass through shared memory.
 // The accumulators are rescaled only when a score passes row_max by RESCALE_THRESHOLD. The grid is problem.glsl's.
 #version 450
-#define PROGRAM_FIRST_ID 28
+#define PROGRAM_FIRST_ID 29
 layout(constant_id = 27) const uint DEALT_SPLITS = 0;  // see dealing.glsl
+layout(constant_id = 28) const uint FEWEST_DEALT_TILES = 1;
 #define CAN_DEAL
 #include "problem.glsl"
 #include "masking.glsl"

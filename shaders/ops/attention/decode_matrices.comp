@@ -5,10 +5,11 @@
 // permutation as K, and the result's columns are put back in order when they are stored (channel_at).
 // Each subgroup takes keys of its own, and their results are merged at the end.
 #version 450
-#define PROGRAM_FIRST_ID 41
+#define PROGRAM_FIRST_ID 42
 layout(constant_id = 39) const bool MERGES_SPLITS = false;  // see merge_by_last.glsl
 #define SPLITS_KEYS (PARTIAL || MERGES_SPLITS)
 layout(constant_id = 40) const uint DEALT_SPLITS = 0;  // see dealing.glsl
+layout(constant_id = 41) const uint FEWEST_DEALT_TILES = 1;
 #define CAN_DEAL
 #include "matrix_problem.glsl"
 

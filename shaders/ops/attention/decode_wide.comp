@@ -8,6 +8,7 @@
 #version 450
 #define KV_ACCESS workgroupcoherent readonly  // so that each prefetch is issued where it is written
 layout(constant_id = 36) const uint DEALT_SPLITS = 0;  // see dealing.glsl
+layout(constant_id = 37) const uint FEWEST_DEALT_TILES = 1;
 #define CAN_DEAL
 #include "matrix_problem.glsl"
 

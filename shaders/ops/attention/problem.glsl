@@ -88,6 +88,9 @@ Row row_at(uint row) {
 float sink_of(Row row) { return table_float(TABLE_SINKS, row.head); }
 uint lse_index(Row row) { return row.item * parameters.lse_batch + row.head * parameters.lse_head + row.query; }
 
+// A head's last blocks go first: with causality, they see the most keys.
+uint block_of_entry(uint entry) { return CEIL_DIV(p.rows, BLOCK_ROWS) - 1 - entry; }
+
 #ifdef CAN_DEAL
 const bool IS_DEALT = DEALT_SPLITS != 0;
 #include "dealing.glsl"
@@ -146,7 +149,7 @@ uvec2 schedule() {
 uint find_block_of_item(uint entry) {
     uint blocks = CEIL_DIV(p.rows, BLOCK_ROWS);
     if (!IS_DEALT) split = SPLITS_KEYS ? entry / blocks : 0;
-    block_number = blocks - 1 - (entry - (IS_DEALT ? 0 : split) * blocks);
+    block_number = block_of_entry(entry - (IS_DEALT ? 0 : split) * blocks);
     first_row = block_number * BLOCK_ROWS;
     end_row = p.rows;
     query_origin = HAS_SCORE_MOD ? int(parameters.first_query) : 0;

@@ -10,6 +10,7 @@ from vkattn.dtypes import FORMATS, NO_FORMAT, QUANTIZED
 from vkattn.integers import ceil_div, round_up
 from vkattn.ops.attention.call import AttentionCall, KeyPiece, WorkList
 from vkattn.ops.attention.mask_tiles import mask_tiles
+from vkattn.ops.attention.plan.splits import FEWEST_SPLIT_KEYS
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.ops.attention.side_inputs import side_inputs, used_strides
 from vkattn.ops.attention.variants import PLAIN
@@ -152,6 +153,7 @@ def launch_fused(
         constants["MERGES_SPLITS"], lse = True, exchange
     if dealt_splits:
         constants["DEALT_SPLITS"] = dealt_splits
+        constants["FEWEST_DEALT_TILES"] = ceil_div(FEWEST_SPLIT_KEYS, tiling.keys)
     if tiling.finds_values_in_keys:
         constants["VALUES_IN_KEYS"] = k.dtype not in QUANTIZED and is_first_columns(v, k)
     push = row_strides("result", result) | row_strides("query", q) | row_strides("key", k) | row_strides("value", v)
