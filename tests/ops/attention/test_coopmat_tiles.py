@@ -15,6 +15,7 @@ from vkattn.core.matrices import FragmentLayout, FragmentLayouts, matrix_shape
 from vkattn.ops.attention import fused
 from vkattn.ops.attention.call import AttentionCall
 from vkattn.ops.attention.plan import coopmat
+from vkattn.ops.attention.plan.splits import key_splits
 from vkattn.ops.attention.plan.tiling import Heads
 from vkattn.runtime.capabilities import MatrixShape
 from vkattn.runtime.vendors import AMD
@@ -99,6 +100,18 @@ def test_the_last_wave_splits_its_keys(device):
     q, k, v = qkv(heads=1, queries=blocks * tiling.rows - 3, keys=2600)
     kernels = check_tiling(device, tiling, q, k, v)
     assert [name.split(".")[0] for name in kernels] == ["coopmat", "coopmat", "merge"]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_partly_idle_wave_becomes_several_full_ones(device, monkeypatch, causal):
+    """Two blocks of rows on three compute units take three splits each."""
+    monkeypatch.setattr(device, "capabilities", dataclasses.replace(device.capabilities, compute_units=3))
+    q, _, v = qkv()
+    tiling = dataclasses.replace(tiling_for(device, q, v, 16), resident=1)
+    q, k, v = qkv(heads=1, queries=2 * tiling.rows - 3, keys=3500)
+    assert key_splits(device.capabilities, tiling, 2, 3500) == 1
+    kernels = check_tiling(device, tiling, q, k, v, causal=causal)
+    assert [name.split(".")[0] for name in kernels] == ["coopmat", "merge"]
 
 
 def test_a_tile_of_three_matrices_under_a_classified_mask(device):

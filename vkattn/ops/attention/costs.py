@@ -8,7 +8,13 @@ from vkattn.integers import ceil_div, spans
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES
 from vkattn.ops.attention.mask_tiles import tile_layout
-from vkattn.ops.attention.plan.splits import blocks_in_full_waves, dealt_splits, key_splits, keys_per_dispatch
+from vkattn.ops.attention.plan.splits import (
+    blocks_in_full_waves,
+    dealt_splits,
+    key_splits,
+    keys_per_dispatch,
+    splits_in_waves,
+)
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 
 _MOST_SCRATCH_BYTES = 64 << 20  # of partial results, and again of a mask's bits
@@ -37,11 +43,17 @@ def keys_in_reach(call: AttentionCall, tiling: AttentionTiling, keys: int) -> in
     return keys if left is None or right is None else min(keys, left + right + tiling.rows)
 
 
+def _may_see_fewer_keys(call: AttentionCall) -> bool:
+    """Whether `keys_in_reach` may be far more than any block of rows sees."""
+    is_shifted = call.q_offset is not None and call.bounds != (None, None)
+    return is_shifted or any(term is not None for term in (call.mask, call.mask_mod, call.kv_lens))
+
+
 def queries_in_full_waves(call: AttentionCall, tiling: AttentionTiling) -> int:
     """All of them, unless the rest are better run apart, with their keys split so that they fill the device too."""
     items, heads, queries, _ = call.q.shape
     kv_heads = call.k.shape[1]
-    if call.bounds != (None, None) or any(term is not None for term in (call.mask, call.mask_mod, call.kv_lens)):
+    if call.bounds != (None, None) or _may_see_fewer_keys(call):
         return queries  # blocks of unequal lengths make no waves
     per_block = items * kv_heads * ceil_div(call.out.shape[3], tiling.columns)
     blocks = ceil_div(queries * heads // kv_heads, tiling.rows)
@@ -78,10 +90,11 @@ def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
         pools = list(spans(k.shape[0], step))
     step = keys_per_dispatch(capabilities.limits, tiling, key_bytes, tiling.rows * work_per_score(call, tiling))
     workgroups = call.q.shape[0] * _workgroups_per_split(call, tiling)
+    choose_splits = key_splits if _may_see_fewer_keys(call) else splits_in_waves
     pieces = []
     for first in range(0, max(keys, 1), step):
         count = min(step, keys - first)
-        splits = key_splits(capabilities, tiling, workgroups, keys_in_reach(call, tiling, count))
+        splits = choose_splits(capabilities, tiling, workgroups, keys_in_reach(call, tiling, count))
         pieces += [KeyPiece(first, count, splits, *pool) for pool in pools]
     return pieces
 

@@ -16,6 +16,8 @@ _FEWEST_PIECE_KEYS = 1024
 _FEWEST_TILES_TO_DEAL = 16  # of an even split: a workgroup is through with fewer before dealing would pay
 _KEYS_PER_LENGTH = 8  # every workgroup reads every item's length, which is cheap beside so many keys
 _MOST_WAVES = 6  # with more, an idle part of the last does not pay for a merge
+_SPLIT_WAVES = (2, 3)  # that splits may fill, where one would be partly idle; more gain little, and take more memory
+_SPLIT_COST_KEYS = 512  # a split's start, its partial result and their merge take as long as so many keys
 
 
 def loops_of(tiling: AttentionTiling, keys: int, splits: int) -> int:
@@ -41,6 +43,28 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
     return max(min(to_fill, most_splits(limits)), fewest_splits(limits, tiling, keys))
 
 
+def splits_in_waves(capabilities: Capabilities, tiling: AttentionTiling, workgroups: int, keys: int) -> int:
+    """As `key_splits`, where the workgroups really see `keys`: more, if a few full waves beat a partly idle one.
+
+    A wave is as many workgroups as the device runs at once.
+    """
+    splits, wave = key_splits(capabilities, tiling, workgroups, keys), _wave(capabilities, tiling)
+    is_bound_by_products = tiling.uses_matrix_units and not tiling.deals_splits  # decode waits for memory instead
+    fills_a_unit = workgroups * splits > wave - capabilities.compute_units  # or each runs faster than in a full wave
+    if not (is_bound_by_products and fills_a_unit and workgroups < wave):
+        return splits
+
+    def duration(count: int) -> float:
+        return ceil_div(workgroups * count, wave) * (keys / count + (_SPLIT_COST_KEYS if count > 1 else 0))
+
+    more = (min(waves * wave // workgroups, most_splits(capabilities.limits)) for waves in _SPLIT_WAVES)
+    return min([splits, *(count for count in more if count > splits)], key=duration)
+
+
+def _wave(capabilities: Capabilities, tiling: AttentionTiling) -> int:
+    return max(capabilities.compute_units * tiling.resident, 1)
+
+
 def dealt_splits(capabilities: Capabilities, tiling: AttentionTiling, items: int, per_split: int, keys: int) -> int:
     """How many splits to deal out by length among items of up to `keys` keys, or 0 to split all items alike.
 
@@ -61,13 +85,15 @@ def blocks_in_full_waves(
 ) -> int:
     """How many of a head's `blocks` to run unsplit, where each such block makes `per_block` equal workgroups in all.
 
-    A wave is as many workgroups as the device runs at once. A last wave that is under a third full leaves it idle.
+    The others would be a partly idle last wave, which ends sooner with its keys split.
     """
-    wave = max(capabilities.compute_units * tiling.resident, 1)
+    wave = _wave(capabilities, tiling)
     waves = blocks * per_block // wave
     kept = waves * wave // per_block
-    pays = tiling.uses_matrix_units and 1 <= waves <= _MOST_WAVES and keys >= _FEWEST_BUSY_SPLIT_KEYS
-    return kept if pays and kept and 0 < 3 * (blocks - kept) * per_block <= wave else blocks
+    may_pay = tiling.uses_matrix_units and waves <= _MOST_WAVES and keys >= _FEWEST_BUSY_SPLIT_KEYS
+    if may_pay and 0 < kept < blocks and splits_in_waves(capabilities, tiling, (blocks - kept) * per_block, keys) > 1:
+        return kept
+    return blocks
 
 
 def fewest_splits(limits: Limits, tiling: AttentionTiling, keys: int) -> int:
