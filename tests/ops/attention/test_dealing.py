@@ -49,7 +49,8 @@ def deals(profile):
 def check_dealt(device, q, k, v, **options):
     with device.profile() as profile:
         got = vkattn.attention(q, k, v, kernel="decode", device=device, **options)
-    assert DEALT in [record.constants.get("DEALT_SPLITS") for record in profile.records]
+    constants = next(record.constants for record in profile.records if record.constants.get("DEALT_SPLITS") == DEALT)
+    assert constants["FEWEST_DEALT_TILES"] > 1
     assert_close(got, reference.attention(q, k, v, **options))
     return got
 

@@ -9,10 +9,15 @@ from made_up_devices import H100
 import vkattn
 from vkattn.dtypes import FLOAT16
 from vkattn.ops.attention.plan.portable import decode_tiling
-from vkattn.ops.attention.plan.splits import key_splits
+from vkattn.ops.attention.plan.splits import blocks_in_full_waves, key_splits, splits_in_waves
 from vkattn.ops.attention.plan.tiling import Heads
 
 pytestmark = pytest.mark.once
+
+
+def matrix_tiling(resident, deals_splits):
+    tiling = decode_tiling(Heads(128, 128, FLOAT16, FLOAT16, 4), 128, 4, 4, resident=resident)
+    return dataclasses.replace(tiling, uses_matrix_units=True, deals_splits=deals_splits)
 
 
 @pytest.mark.parametrize(
@@ -20,9 +25,7 @@ pytestmark = pytest.mark.once
     [(8, 400, 1), (8, 512, 8), (8, 4096, 33), (64, 4096, 4), (128, 4096, 1), (128, 8192, 2)],
 )
 def test_a_device_that_is_already_busy_splits_only_many_keys(workgroups, keys, splits):
-    tiling = decode_tiling(Heads(128, 128, FLOAT16, FLOAT16, 4), 128, 4, 4, resident=2)
-    tiling = dataclasses.replace(tiling, uses_matrix_units=True)
-    assert key_splits(H100, tiling, workgroups, keys) == splits
+    assert key_splits(H100, matrix_tiling(resident=2, deals_splits=True), workgroups, keys) == splits
 
 
 @pytest.fixture
@@ -62,7 +65,38 @@ def test_a_last_wave_that_is_over_half_full_is_split_too(h100):
 
 
 @pytest.mark.parametrize(
-    "options", [{"kv_lens": [100]}, {"mask_mod": lambda b, h, i, j: j < 100}, {"causal": True, "q_offset": 0}]
+    ("options", "splits"),
+    [
+        ({"causal": True}, 5),
+        ({"causal": True, "q_offset": 15360}, 5),
+        ({"causal": True, "q_offset": 0}, 1),
+        ({"window": (100, None)}, 1),
+        ({"kv_lens": [100]}, 1),
+        ({"mask_mod": lambda b, h, i, j: j < 100}, 1),
+    ],
 )
-def test_keys_that_may_be_hidden_do_not_count_towards_more_waves(h100, options):
-    assert prefill_workgroups(h100, 9, 1024, 16384, **options)[-1] == 72
+def test_only_keys_that_are_known_to_be_seen_count_towards_more_waves(h100, options, splits):
+    assert prefill_workgroups(h100, 9, 1024, 16384, **options)[-1] == 72 * splits
+
+
+def test_an_offset_on_the_device_may_hide_any_keys(h100):
+    assert prefill_workgroups(h100, 9, 1024, 16384, causal=True, q_offset=vkattn.empty((1,), "int32", h100)) == [72]
+
+
+@pytest.mark.parametrize("limit", [{"submission_work": 10**11}, {"buffer_range": 2**24}], ids=str)
+def test_a_call_that_a_limit_cuts_keeps_its_last_wave(pretend, limit):
+    limits = dataclasses.replace(H100.limits, **{"submission_work": 10**13} | limit)
+    assert sum(prefill_workgroups(pretend(dataclasses.replace(H100, limits=limits)), 24, 4608, 4608)) == 24 * 36
+
+
+def test_no_last_wave_is_cut_from_blocks_that_would_be_split_themselves():
+    tiling = matrix_tiling(resident=1, deals_splits=False)
+    assert blocks_in_full_waves(H100, tiling, 3, 66, 16384) == 2
+    assert blocks_in_full_waves(H100, tiling, 2, 88, 16384) == 2
+
+
+@pytest.mark.parametrize(
+    ("resident", "decodes", "workgroups", "splits"), [(2, False, 144, 5), (2, True, 144, 1), (3, False, 240, 1)]
+)
+def test_more_waves_are_not_for_decode_nor_for_compute_units_with_room(resident, decodes, workgroups, splits):
+    assert splits_in_waves(H100, matrix_tiling(resident, decodes), workgroups, 16384) == splits

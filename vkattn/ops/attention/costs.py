@@ -4,6 +4,7 @@ import dataclasses
 import operator
 from typing import NamedTuple
 
+from vkattn.core.tensor import Tensor
 from vkattn.integers import ceil_div, spans
 from vkattn.ops.attention.call import AttentionCall, KeyPiece
 from vkattn.ops.attention.cutting import HEADS, ITEMS, QUERIES
@@ -43,17 +44,23 @@ def keys_in_reach(call: AttentionCall, tiling: AttentionTiling, keys: int) -> in
     return keys if left is None or right is None else min(keys, left + right + tiling.rows)
 
 
-def _may_see_fewer_keys(call: AttentionCall) -> bool:
-    """Whether `keys_in_reach` may be far more than any block of rows sees."""
-    is_shifted = call.q_offset is not None and call.bounds != (None, None)
-    return is_shifted or any(term is not None for term in (call.mask, call.mask_mod, call.kv_lens))
+def _keys_known_seen(call: AttentionCall) -> int:
+    """From the first key that a query sees to the last, or 0 if only the device can tell."""
+    if isinstance(call.q_offset, Tensor) and call.bounds != (None, None):
+        return 0
+    if any(term is not None for term in (call.mask, call.mask_mod, call.kv_lens)):
+        return 0
+    left, right = call.bounds
+    start = 0 if left is None else max(call.position - left, 0)
+    end = call.keys if right is None else min(call.position + call.q.shape[2] + right, call.keys)
+    return max(end - start, 0)
 
 
 def queries_in_full_waves(call: AttentionCall, tiling: AttentionTiling) -> int:
     """All of them, unless the rest are better run apart, with their keys split so that they fill the device too."""
     items, heads, queries, _ = call.q.shape
     kv_heads = call.k.shape[1]
-    if call.bounds != (None, None) or _may_see_fewer_keys(call):
+    if call.bounds != (None, None) or not _keys_known_seen(call):
         return queries  # blocks of unequal lengths make no waves
     per_block = items * kv_heads * ceil_div(call.out.shape[3], tiling.columns)
     blocks = ceil_div(queries * heads // kv_heads, tiling.rows)
@@ -90,11 +97,12 @@ def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
         pools = list(spans(k.shape[0], step))
     step = keys_per_dispatch(capabilities.limits, tiling, key_bytes, tiling.rows * work_per_score(call, tiling))
     workgroups = call.q.shape[0] * _workgroups_per_split(call, tiling)
-    choose_splits = key_splits if _may_see_fewer_keys(call) else splits_in_waves
-    pieces = []
+    seen, pieces = _keys_known_seen(call), []
     for first in range(0, max(keys, 1), step):
         count = min(step, keys - first)
-        splits = choose_splits(capabilities, tiling, workgroups, keys_in_reach(call, tiling, count))
+        reach = keys_in_reach(call, tiling, count)
+        splits = key_splits(capabilities, tiling, workgroups, reach)
+        splits = max(splits, splits_in_waves(capabilities, tiling, workgroups, min(reach, seen)))
         pieces += [KeyPiece(first, count, splits, *pool) for pool in pools]
     return pieces
 

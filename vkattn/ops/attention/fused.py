@@ -1,5 +1,7 @@
 """Runs an attention call on a fused kernel, in as many dispatches as the device's limits ask for."""
 
+from collections.abc import Iterable
+
 from vkattn.core.tensor import Tensor
 from vkattn.dtypes import FLOAT32
 from vkattn.integers import ceil_div, round_up
@@ -18,18 +20,29 @@ def run_fused(call: AttentionCall, tiling: AttentionTiling) -> None:
     elif call.q_offset is None:
         call.position = call.keys - queries if call.kv_lens is None else -queries
     tiling = costs.with_options(tiling, call)
-    for share in cut_queries(call, costs.queries_in_full_waves(call, tiling)):
+    kept = costs.queries_in_full_waves(call, tiling)
+    if kept < queries and _is_past_a_limit(call, tiling):
+        kept = queries  # its parts will have waves of their own
+    for share in cut_queries(call, kept):
         _run_share(share, tiling)
+
+
+def _is_past_a_limit(call: AttentionCall, tiling: AttentionTiling) -> bool:
+    pieces = costs.key_pieces(call, tiling)
+    return len(pieces) > 1 or len(list(_parts(call, tiling, pieces))) > 1
 
 
 def _run_share(call: AttentionCall, tiling: AttentionTiling) -> None:
     pieces = costs.key_pieces(call, tiling)
+    for part in _parts(call, tiling, pieces):
+        _run_part(part, tiling, pieces)
 
+
+def _parts(call: AttentionCall, tiling: AttentionTiling, pieces: list[KeyPiece]) -> Iterable[AttentionCall]:
     def axis_over_limit(part: AttentionCall) -> int | None:
         return costs.axis_over_limit(part, tiling, pieces[0].keys, _demand(part, tiling, pieces))
 
-    for part in cut(call, pieces[0].keys, pieces[0].pages, tiling.rows, axis_over_limit):
-        _run_part(part, tiling, pieces)
+    return cut(call, pieces[0].keys, pieces[0].pages, tiling.rows, axis_over_limit)
 
 
 def _work_per_key(call: AttentionCall, tiling: AttentionTiling) -> int:

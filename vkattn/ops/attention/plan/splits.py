@@ -50,8 +50,9 @@ def splits_in_waves(capabilities: Capabilities, tiling: AttentionTiling, workgro
     """
     splits, wave = key_splits(capabilities, tiling, workgroups, keys), _wave(capabilities, tiling)
     is_bound_by_products = tiling.uses_matrix_units and not tiling.deals_splits  # decode waits for memory instead
-    fills_a_unit = workgroups * splits > wave - capabilities.compute_units  # or each runs faster than in a full wave
-    if not (is_bound_by_products and fills_a_unit and workgroups < wave):
+    # With room to spare on every compute unit, a workgroup runs faster than in a full wave, so little is lost.
+    has_room_on_every_unit = workgroups * splits <= wave - capabilities.compute_units
+    if not is_bound_by_products or has_room_on_every_unit or workgroups >= wave:
         return splits
 
     def duration(count: int) -> float:
@@ -91,9 +92,13 @@ def blocks_in_full_waves(
     waves = blocks * per_block // wave
     kept = waves * wave // per_block
     may_pay = tiling.uses_matrix_units and waves <= _MOST_WAVES and keys >= _FEWEST_BUSY_SPLIT_KEYS
-    if may_pay and 0 < kept < blocks and splits_in_waves(capabilities, tiling, (blocks - kept) * per_block, keys) > 1:
-        return kept
-    return blocks
+    if not (may_pay and 0 < kept < blocks):
+        return blocks
+
+    def is_split(share: int) -> bool:
+        return splits_in_waves(capabilities, tiling, share * per_block, keys) > 1
+
+    return kept if is_split(blocks - kept) and not is_split(kept) else blocks
 
 
 def fewest_splits(limits: Limits, tiling: AttentionTiling, keys: int) -> int:
