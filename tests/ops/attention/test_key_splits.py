@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import numpy as np
 import pytest
 from made_up_devices import H100
 
@@ -72,6 +73,7 @@ def test_a_last_wave_that_is_over_half_full_is_split_too(h100):
         ({"causal": True, "q_offset": 0}, 1),
         ({"window": (100, None)}, 1),
         ({"kv_lens": [100]}, 1),
+        ({"mask": np.arange(16384) < 100}, 1),
         ({"mask_mod": lambda b, h, i, j: j < 100}, 1),
     ],
 )
@@ -80,7 +82,32 @@ def test_only_keys_that_are_known_to_be_seen_count_towards_more_waves(h100, opti
 
 
 def test_an_offset_on_the_device_may_hide_any_keys(h100):
-    assert prefill_workgroups(h100, 9, 1024, 16384, causal=True, q_offset=vkattn.empty((1,), "int32", h100)) == [72]
+    offset = vkattn.empty((1,), "int32", h100)
+    assert prefill_workgroups(h100, 9, 1024, 16384, window=(100, None), q_offset=offset) == [72]
+
+
+def test_the_last_causal_query_sees_the_keys_of_the_others(h100):
+    assert prefill_workgroups(h100, 2, 4608, 4608, causal=True) == [72 * 3]
+
+
+def test_lengths_make_no_waves(h100):
+    assert prefill_workgroups(h100, 24, 4608, 4608, kv_lens=[100]) == [24 * 36]
+
+
+def test_keys_in_several_pieces_keep_their_last_wave(pretend):
+    device = pretend(
+        dataclasses.replace(H100, limits=dataclasses.replace(H100.limits, submission_work=10**13, buffer_range=2**25))
+    )
+    assert prefill_workgroups(device, 1, 144 * 128, 200_000) == [144, 144]
+
+
+def test_decode_has_one_plan_at_every_offset(h100):
+    dispatches = []
+    h100.dispatcher.dispatch = dispatches.append
+    q, k = (vkattn.empty(shape, "float16", h100) for shape in ((1, 40, 1, 128), (1, 8, 32768, 128)))
+    for offset in range(0, 32768, 512):
+        vkattn.attention(q, k, k, causal=True, q_offset=offset)
+    assert len(dispatches) == 64 and len({(each.kernel, each.groups) for each in dispatches}) == 1
 
 
 @pytest.mark.parametrize("limit", [{"submission_work": 10**11}, {"buffer_range": 2**24}], ids=str)
@@ -99,4 +126,4 @@ def test_no_last_wave_is_cut_from_blocks_that_would_be_split_themselves():
     ("resident", "decodes", "workgroups", "splits"), [(2, False, 144, 5), (2, True, 144, 1), (3, False, 240, 1)]
 )
 def test_more_waves_are_not_for_decode_nor_for_compute_units_with_room(resident, decodes, workgroups, splits):
-    assert splits_in_waves(H100, matrix_tiling(resident, decodes), workgroups, 16384) == splits
+    assert splits_in_waves(H100, matrix_tiling(resident, decodes), workgroups, 16384, 1) == splits

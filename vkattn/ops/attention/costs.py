@@ -102,7 +102,7 @@ def key_pieces(call: AttentionCall, tiling: AttentionTiling) -> list[KeyPiece]:
         count = min(step, keys - first)
         reach = keys_in_reach(call, tiling, count)
         splits = key_splits(capabilities, tiling, workgroups, reach)
-        splits = max(splits, splits_in_waves(capabilities, tiling, workgroups, min(reach, seen)))
+        splits = splits_in_waves(capabilities, tiling, workgroups, min(reach, seen), splits)
         pieces += [KeyPiece(first, count, splits, *pool) for pool in pools]
     return pieces
 

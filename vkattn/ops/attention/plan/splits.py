@@ -43,12 +43,14 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
     return max(min(to_fill, most_splits(limits)), fewest_splits(limits, tiling, keys))
 
 
-def splits_in_waves(capabilities: Capabilities, tiling: AttentionTiling, workgroups: int, keys: int) -> int:
-    """As `key_splits`, where the workgroups really see `keys`: more, if a few full waves beat a partly idle one.
+def splits_in_waves(
+    capabilities: Capabilities, tiling: AttentionTiling, workgroups: int, keys: int, splits: int
+) -> int:
+    """`splits`, or more if a few full waves beat a partly idle one, for workgroups that really see `keys`.
 
     A wave is as many workgroups as the device runs at once.
     """
-    splits, wave = key_splits(capabilities, tiling, workgroups, keys), _wave(capabilities, tiling)
+    wave = _wave(capabilities, tiling)
     is_bound_by_products = tiling.uses_matrix_units and not tiling.deals_splits  # decode waits for memory instead
     # With room to spare on every compute unit, a workgroup runs faster than in a full wave, so little is lost.
     has_room_on_every_unit = workgroups * splits <= wave - capabilities.compute_units
@@ -96,7 +98,8 @@ def blocks_in_full_waves(
         return blocks
 
     def is_split(share: int) -> bool:
-        return splits_in_waves(capabilities, tiling, share * per_block, keys) > 1
+        call = (capabilities, tiling, share * per_block, keys)
+        return splits_in_waves(*call, key_splits(*call)) > 1
 
     return kept if is_split(blocks - kept) and not is_split(kept) else blocks
 
