@@ -29,10 +29,14 @@ def test_a_device_that_is_already_busy_splits_only_many_keys(workgroups, keys, s
     assert key_splits(H100, matrix_tiling(resident=2, deals_splits=True), workgroups, keys) == splits
 
 
+def h100_with(submission_work=10**13, **limits):
+    """By default with a real one's submissions, so that no call here is cut for the watchdog."""
+    return dataclasses.replace(H100, limits=dataclasses.replace(H100.limits, submission_work=submission_work, **limits))
+
+
 @pytest.fixture
 def h100(pretend):
-    """With a real one's submissions, so that no call here is cut for the watchdog."""
-    return pretend(dataclasses.replace(H100, limits=dataclasses.replace(H100.limits, submission_work=10**13)))
+    return pretend(h100_with())
 
 
 def prefill_workgroups(device, heads, queries, keys, **options):
@@ -95,9 +99,7 @@ def test_lengths_make_no_waves(h100):
 
 
 def test_keys_in_several_pieces_keep_their_last_wave(pretend):
-    device = pretend(
-        dataclasses.replace(H100, limits=dataclasses.replace(H100.limits, submission_work=10**13, buffer_range=2**25))
-    )
+    device = pretend(h100_with(buffer_range=2**25))
     assert prefill_workgroups(device, 1, 144 * 128, 200_000) == [144, 144]
 
 
@@ -112,8 +114,7 @@ def test_decode_has_one_plan_at_every_offset(h100):
 
 @pytest.mark.parametrize("limit", [{"submission_work": 10**11}, {"buffer_range": 2**24}], ids=str)
 def test_a_call_that_a_limit_cuts_keeps_its_last_wave(pretend, limit):
-    limits = dataclasses.replace(H100.limits, **{"submission_work": 10**13} | limit)
-    assert sum(prefill_workgroups(pretend(dataclasses.replace(H100, limits=limits)), 24, 4608, 4608)) == 24 * 36
+    assert sum(prefill_workgroups(pretend(h100_with(**limit)), 24, 4608, 4608)) == 24 * 36
 
 
 def test_no_last_wave_is_cut_from_blocks_that_would_be_split_themselves():

@@ -25,6 +25,11 @@ def loops_of(tiling: AttentionTiling, keys: int, splits: int) -> int:
     return _FIXED_LOOPS + ceil_div(ceil_div(keys, tiling.keys) + 1, splits) * tiling.loops_per_tile
 
 
+def workgroups_per_wave(capabilities: Capabilities, tiling: AttentionTiling) -> int:
+    """As many as the device runs at once."""
+    return max(capabilities.compute_units * tiling.resident, 1)
+
+
 def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: int, keys: int) -> int:
     """Among how many workgroups to share `keys`, when `workgroups` cover the rows.
 
@@ -34,7 +39,7 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
     fewest_keys = _FEWEST_BUSY_SPLIT_KEYS if is_busy else FEWEST_SPLIT_KEYS
     if tiling.uses_matrix_units and tiling.rows <= _MOST_DECODE_ROWS and keys >= 2 * fewest_keys and not is_busy:
         fewest_keys = max(_FEWEST_DECODE_SPLIT_KEYS, tiling.keys)
-    to_fill = min(capabilities.compute_units * tiling.resident // workgroups, keys // fewest_keys)
+    to_fill = min(workgroups_per_wave(capabilities, tiling) // workgroups, keys // fewest_keys)
     if tiling.merges_splits and to_fill > 1:
         to_fill = min(to_fill, max(_SPLITS_IN_FLIGHT, keys // FEWEST_SPLIT_KEYS))
         tiles = ceil_div(keys, tiling.keys)
@@ -46,11 +51,8 @@ def key_splits(capabilities: Capabilities, tiling: AttentionTiling, workgroups: 
 def splits_in_waves(
     capabilities: Capabilities, tiling: AttentionTiling, workgroups: int, keys: int, splits: int
 ) -> int:
-    """`splits`, or more if a few full waves beat a partly idle one, for workgroups that really see `keys`.
-
-    A wave is as many workgroups as the device runs at once.
-    """
-    wave = _wave(capabilities, tiling)
+    """`splits`, or more if a few full waves beat a partly idle one, for workgroups that really see `keys`."""
+    wave = workgroups_per_wave(capabilities, tiling)
     is_bound_by_products = tiling.uses_matrix_units and not tiling.deals_splits  # decode waits for memory instead
     # With room to spare on every compute unit, a workgroup runs faster than in a full wave, so little is lost.
     has_room_on_every_unit = workgroups * splits <= wave - capabilities.compute_units
@@ -64,17 +66,13 @@ def splits_in_waves(
     return min([splits, *(count for count in more if count > splits)], key=duration)
 
 
-def _wave(capabilities: Capabilities, tiling: AttentionTiling) -> int:
-    return max(capabilities.compute_units * tiling.resident, 1)
-
-
 def dealt_splits(capabilities: Capabilities, tiling: AttentionTiling, items: int, per_split: int, keys: int) -> int:
     """How many splits to deal out by length among items of up to `keys` keys, or 0 to split all items alike.
 
     Each split takes `per_split` workgroups. See shaders/ops/attention/dealing.glsl.
     """
     limits, tiles = capabilities.limits, ceil_div(keys, tiling.keys)
-    splits = capabilities.compute_units * tiling.resident // per_split
+    splits = workgroups_per_wave(capabilities, tiling) // per_split
     if not tiling.deals_splits or items == 1 or splits < 4:
         return 0
     even_share = keys // key_splits(capabilities, tiling, items * per_split, keys)
@@ -90,7 +88,7 @@ def blocks_in_full_waves(
 
     The others would be a partly idle last wave, which ends sooner with its keys split.
     """
-    wave = _wave(capabilities, tiling)
+    wave = workgroups_per_wave(capabilities, tiling)
     waves = blocks * per_block // wave
     kept = waves * wave // per_block
     may_pay = tiling.uses_matrix_units and waves <= _MOST_WAVES and keys >= _FEWEST_BUSY_SPLIT_KEYS

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vkattn.integers import ceil_div
-from vkattn.ops.attention.plan.splits import FEWEST_SPLIT_KEYS, fewest_splits, most_splits
+from vkattn.ops.attention.plan.splits import FEWEST_SPLIT_KEYS, fewest_splits, most_splits, workgroups_per_wave
 from vkattn.ops.attention.plan.tiling import AttentionTiling
 from vkattn.runtime.capabilities import Capabilities
 
@@ -48,7 +48,7 @@ def list_shape(capabilities: Capabilities, tiling: AttentionTiling, batch: Batch
     blocks = min(listed * ceil_div(longest * batch.group, tiling.rows), rows // tiling.rows + listed)
     fewest = fewest_splits(capabilities.limits, tiling, batch.keys)
 
-    workgroups = capabilities.compute_units * tiling.resident // batch.workgroups_per_entry
+    workgroups = workgroups_per_wave(capabilities, tiling) // batch.workgroups_per_entry
     workgroups = min(workgroups, most_splits(capabilities.limits))
     could_idle = (
         batch.lengths[-1] * batch.group <= max(tiling.rows, batch.group)
